@@ -1,0 +1,30 @@
+PYTHON ?= python3.11
+BIN := .venv/bin
+
+.PHONY: setup demo test lint constraints
+
+setup: .venv/.installed
+
+# uv installs in seconds what takes pip minutes. Without bytecode, each start is three times slower.
+.venv/.installed: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/python examples/flights/prepare.py
+	$(BIN)/shardmill run examples/flights/pipeline.yaml $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# Pins whatever is installed now.
+constraints:
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable | grep -vE '^(pip|setuptools)==' > constraints.txt

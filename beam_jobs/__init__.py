@@ -1,0 +1,1 @@
+"""Beam jobs: ingest, analyze and materialize. Private; installed as `shardmill._beam_jobs`."""

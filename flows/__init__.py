@@ -1,0 +1,1 @@
+"""The Prefect flow and the command line. Private; installed as `shardmill._flows`."""

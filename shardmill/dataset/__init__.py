@@ -1,0 +1,1 @@
+"""The shard format, the order of an epoch, and the readers."""

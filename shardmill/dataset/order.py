@@ -1,0 +1,59 @@
+"""The order of an epoch: a pure function of the blocks, the seed, the epoch and the number of lanes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.limits import MIB
+
+# With 1,024 blocks in a window, data sorted by label gives batches within two points of its true balance.
+_WINDOW_BLOCKS = 1024
+_WINDOW_BYTES = 64 * MIB
+_LEAST_WINDOW_BLOCKS = 32
+
+
+@dataclass(frozen=True)
+class Window:
+    """Read `blocks`, join them, and take `rows` of the result, in that order."""
+
+    blocks: np.ndarray
+    rows: np.ndarray
+
+
+class EpochOrder:
+    """Blocks are permuted, the rows cut into equal lanes, and each lane shuffled window by window."""
+
+    def __init__(
+        self, block_rows: np.ndarray, block_bytes: np.ndarray, lanes: int, seed: int | None, epoch: int
+    ) -> None:
+        self._lanes, self._seed, self._epoch = lanes, seed, epoch
+        count = len(block_rows)
+        self._blocks = self._permutation(count, 0, 0)
+        self._edges = np.concatenate([[0], np.cumsum(block_rows[self._blocks], dtype=np.int64)])
+        self._rows = int(self._edges[-1])
+        blocks = min(_WINDOW_BLOCKS, _WINDOW_BYTES * count // max(1, int(block_bytes.sum())))
+        blocks = max(blocks // lanes, min(blocks, _LEAST_WINDOW_BLOCKS), 1)
+        self._window_rows = max(1, blocks * self._rows // max(1, count))
+
+    def _permutation(self, count: int, *place: int) -> np.ndarray:
+        if self._seed is None:
+            return np.arange(count)
+        # RandomState, unlike Generator, is promised to give the same stream in every NumPy version.
+        return np.random.RandomState(np.random.PCG64([self._seed, self._epoch, *place])).permutation(count)
+
+    def lane_rows(self, lane: int) -> int:
+        return (self._rows + self._lanes - 1 - lane) // self._lanes
+
+    def windows(self, lane: int, skip: int = 0) -> Iterator[Window]:
+        """The lane's rows from its `skip`-th on. Skipped windows cost nothing."""
+        size, lane_start = self.lane_rows(lane), sum(map(self.lane_rows, range(lane)))
+        # Equal windows: a short last one would hold too few blocks to mix well.
+        count = max(1, round(size / self._window_rows))
+        for number in range(count):
+            begin, end = size * number // count, size * (number + 1) // count
+            if end > skip:
+                first = np.searchsorted(self._edges, lane_start + begin, "right") - 1
+                last = np.searchsorted(self._edges, lane_start + end)
+                rows = self._permutation(end - begin, lane + 1, number)[max(0, skip - begin) :]
+                yield Window(self._blocks[first:last], rows + (lane_start + begin - self._edges[first]))

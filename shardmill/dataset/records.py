@@ -1,0 +1,55 @@
+"""The TFRecord framing, and `tf.train.Example` without TensorFlow."""
+
+import functools
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import google_crc32c
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory, text_format
+
+HEADER_BYTES, FOOTER_BYTES = 12, 4
+
+# Wire-compatible with tf.train.Example, for the one kind of feature that a block uses.
+_EXAMPLE_DESCRIPTOR = """
+name: "block.proto" package: "shardmill" syntax: "proto3"
+message_type { name: "BytesList" field { name: "value" number: 1 label: LABEL_REPEATED type: TYPE_BYTES } }
+message_type { name: "Feature" field { name: "bytes_list" number: 1 type_name: "BytesList" } }
+message_type { name: "Entry" field { name: "key" number: 1 type: TYPE_STRING }
+                             field { name: "value" number: 2 type_name: "Feature" } }
+message_type { name: "Features" field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "Entry" } }
+message_type { name: "Example" field { name: "features" number: 1 type_name: "Features" } }
+"""
+
+
+@functools.cache
+def example_class() -> Any:
+    """Its features are a list, not a map, so they keep their order and the bytes are reproducible."""
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(text_format.Parse(_EXAMPLE_DESCRIPTOR, descriptor_pb2.FileDescriptorProto()))
+    return message_factory.GetMessageClass(pool.FindMessageTypeByName("shardmill.Example"))
+
+
+def masked_crc(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+
+
+@functools.lru_cache(maxsize=4096)
+def _header(length: int) -> bytes:
+    packed = struct.pack("<Q", length)
+    return packed + masked_crc(packed)
+
+
+def frame(payload: bytes) -> bytes:
+    return b"".join((_header(len(payload)), payload, masked_crc(payload)))
+
+
+def payloads(framed: bytes) -> Iterator[bytes]:
+    """Of whole records whose bytes have been checked already."""
+    position = 0
+    while position < len(framed):
+        start = position + HEADER_BYTES
+        end = start + struct.unpack_from("<Q", framed, position)[0]
+        yield framed[start:end]
+        position = end + FOOTER_BYTES

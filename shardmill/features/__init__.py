@@ -1,0 +1,1 @@
+"""Statistics of typed columns, and the fitted transform in its Arrow and TensorFlow forms."""

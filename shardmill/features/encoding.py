@@ -1,0 +1,156 @@
+"""The fitted transform in Arrow and NumPy, which is what writes shards. Tests hold it equal to `graph`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.dataset.columns import Column
+from shardmill.features.fitted import (
+    CYCLES,
+    FIRST_TOKEN_ID,
+    MISSING_ID,
+    UNSEEN_ID,
+    Fitted,
+    FittedFeature,
+    FittedLabel,
+    read_vocabulary,
+)
+from shardmill.features.partials import signed_log
+from shardmill.reading.cells import flags, floats, is_bytes
+from shardmill.reading.lists import lengths_of, offsets_of
+
+
+class Encoder:
+    """Typed rows to the dataset's columns."""
+
+    def __init__(self, fitted: Fitted, folder: Path) -> None:
+        self._fitted = fitted
+        self._vocabularies = {
+            name: read_vocabulary(folder, name)
+            for name, each in fitted.features.items()
+            if each.vocabulary_size
+        }
+
+    def __call__(self, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
+        outputs = {}
+        for name, feature in self._fitted.features.items():
+            outputs |= self._encode(name, feature, rows[name])
+        return outputs | encode_others(self._fitted, dict(zip(rows.schema.names, rows.columns, strict=True)))
+
+    def _encode(self, name: str, feature: FittedFeature, column: pa.Array) -> dict[str, np.ndarray]:
+        if feature.type == "timestamp":
+            return {name: _time_parts(floats(column), feature)}
+        values = column.flatten() if feature.shape else column
+        if feature.has_tokens:
+            encoded = _ids(values, self._vocabularies.get(name), feature)
+        else:
+            encoded = _scaled(floats(values), feature)
+        if not feature.shape:
+            return {name: encoded}
+        filler = 0 if feature.padded else _scaled(np.array([np.nan]), feature)[0]
+        dense, mask = pad(encoded, lengths_of(column), feature.length, filler)
+        return (
+            {name: dense, f"{name}_mask": mask}
+            if feature.padded
+            else {name: dense.reshape(-1, *feature.shape)}
+        )
+
+
+def pad(
+    values: np.ndarray, lengths: np.ndarray, width: int, filler: object = 0
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows of exactly `width` values, cut at the end if longer, and which places hold a real value."""
+    mask = np.arange(width) < lengths[:, None]
+    if (lengths == width).all():
+        return values.reshape(-1, width), mask
+    dense = np.full(mask.shape, filler, values.dtype)
+    dense[mask] = values[(offsets_of(lengths)[:-1, None] + np.arange(width))[mask]]
+    return dense, mask
+
+
+def _scaled(values: np.ndarray, feature: FittedFeature) -> np.ndarray:
+    values = signed_log(values) if feature.log else values.copy()
+    np.copyto(values, feature.mean, where=np.isnan(values))
+    if feature.scale == "z_score":
+        values -= feature.mean
+        values /= feature.std or 1.0
+    elif feature.scale == "min_max" and feature.low < feature.high:
+        values = (values - feature.low) / (feature.high - feature.low)
+    elif feature.scale == "min_max":
+        values = 0.5 + 0.5 * np.tanh(values / 2)  # the sigmoid, as tft.scale_to_0_1 treats a constant column
+    elif feature.scale == "quantiles":
+        values = np.interp(values, feature.boundaries, np.linspace(0, 1, len(feature.boundaries)))
+    return values.astype(np.float32)
+
+
+def _time_parts(seconds: np.ndarray, feature: FittedFeature) -> np.ndarray:
+    angles = [2 * np.pi * (seconds % cycle) / cycle for cycle in CYCLES]
+    waves = [wave(angle) for angle in angles for wave in (np.sin, np.cos)]
+    parts = np.stack([_scaled(seconds, feature), *waves], axis=1, dtype=np.float32)
+    parts[np.isnan(seconds)] = 0
+    return parts
+
+
+def _ids(tokens: pa.DictionaryArray, vocabulary: pa.Array | None, feature: FittedFeature) -> np.ndarray:
+    """Each distinct token is looked up once."""
+    entries = tokens.dictionary
+    ids = np.full(len(entries), UNSEEN_ID, np.int32)
+    if vocabulary is not None:
+        found = pc.index_in(entries, vocabulary)
+        ids = found.fill_null(UNSEEN_ID - FIRST_TOKEN_ID).to_numpy() + np.int32(FIRST_TOKEN_ID)
+    if feature.hash_buckets:
+        from shardmill.features.graph import hash_buckets  # only TensorFlow has its hash function
+
+        unseen = ids == UNSEEN_ID
+        ids[unseen] = (
+            FIRST_TOKEN_ID
+            + feature.vocabulary_size
+            + hash_buckets(entries.filter(unseen), feature.hash_buckets)
+        )
+    ids[flags(pc.equal(pc.binary_length(entries), 0))] = MISSING_ID
+    return ids.take(tokens.indices.to_numpy())
+
+
+def encode_others(fitted: Fitted, cells: Mapping[str, pa.Array]) -> dict[str, np.ndarray]:
+    """The label, the weight and the `keep` columns among `cells`."""
+    outputs = {}
+    for column in fitted.columns:
+        if column.role == "label" and fitted.label:
+            outputs["label"] = _labels(cells["label"], fitted.label)
+        elif column.role == "weight":
+            outputs["weight"] = floats(cells["weight"])
+        elif column.role == "keep" and column.name in cells:
+            outputs |= _kept(cells[column.name], column)
+    return outputs
+
+
+def class_name(token: bytes) -> str:
+    return token.decode(errors="backslashreplace")
+
+
+def _labels(cells: pa.Array, label: FittedLabel) -> np.ndarray:
+    if label.above is not None:
+        return floats(cells) > label.above
+    if not label.classes:
+        return floats(cells)
+    ids = (
+        dict.fromkeys(label.positive, 1)
+        if label.positive
+        else {name: n for n, name in enumerate(label.classes)}
+    )
+    entries = np.array([ids.get(class_name(token), 0) for token in cells.dictionary.to_pylist()], np.int32)
+    return entries.take(cells.indices.to_numpy())
+
+
+def _kept(cells: pa.Array, column: Column) -> dict[str, np.ndarray]:
+    if column.is_string:
+        spelt = cells if is_bytes(cells.type) else cells.cast(pa.large_string())
+        return {column.name: spelt.cast(pa.large_binary()).fill_null(b"").to_numpy(zero_copy_only=False)}
+    values = cells.cast(pa.from_numpy_dtype(column.dtype))
+    if pa.types.is_floating(values.type):
+        return {column.name: values.to_numpy(zero_copy_only=False)}
+    filled = values.fill_null(pa.scalar(0).cast(values.type)).to_numpy(zero_copy_only=False)
+    return {column.name: filled, f"{column.name}_missing": flags(values.is_null())}

@@ -1,0 +1,101 @@
+"""What was learnt from the train split. Both forms of the transform are built from this alone."""
+
+import math
+from pathlib import Path
+from typing import Literal
+
+import pyarrow as pa
+from pydantic import BaseModel, ConfigDict
+
+from shardmill.dataset.columns import Column
+
+MISSING_ID, UNSEEN_ID, FIRST_TOKEN_ID = 0, 1, 2
+# A day, a week and a mean year, in seconds.
+CYCLES = (86_400.0, 604_800.0, 31_556_952.0)
+_FILE = "fitted.json"
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+
+class FittedFeature(_Record):
+    """Number statistics are those of the logarithm where `log` is set. `shape` is () for a single value."""
+
+    type: str
+    shape: tuple[int, ...] = ()
+    padded: bool = False
+    log: bool = False
+    scale: str = "z_score"
+    mean: float = 0.0
+    std: float = 0.0
+    low: float = 0.0
+    high: float = 0.0
+    boundaries: tuple[float, ...] = ()
+    vocabulary_size: int = 0
+    hash_buckets: int = 0
+
+    @property
+    def has_tokens(self) -> bool:
+        return self.type in ("category", "category_list")
+
+    @property
+    def length(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def id_count(self) -> int:
+        return FIRST_TOKEN_ID + self.vocabulary_size + self.hash_buckets
+
+
+class FittedLabel(_Record):
+    task: Literal["binary", "multiclass", "regression"]
+    classes: tuple[str, ...] = ()
+    above: float | None = None
+    positive: tuple[str, ...] | None = None
+    mean: float = 0.0
+    std: float = 1.0
+
+
+class UserTransform(_Record):
+    """How a user's `preprocessing_fn` is fed, and which of its outputs are the label and the weight."""
+
+    raw_schema: str
+    list_inputs: tuple[str, ...]
+    label_output: str | None
+    weight_output: str | None
+
+
+class Fitted(_Record):
+    features: dict[str, FittedFeature]
+    label: FittedLabel | None
+    columns: tuple[Column, ...]
+    user: UserTransform | None = None
+
+    def save(self, folder: Path) -> None:
+        (folder / _FILE).write_text(self.model_dump_json(indent=1))
+
+    @classmethod
+    def load(cls, folder: Path) -> "Fitted":
+        return cls.model_validate_json((folder / _FILE).read_bytes())
+
+
+def transform_folder(folder: Path) -> Path:
+    """The standard tf.Transform output inside an analyze artifact."""
+    return folder / "transform"
+
+
+def vocabulary_path(folder: Path, name: str) -> Path:
+    return folder / "vocabularies" / f"{name}.arrow"
+
+
+def write_vocabulary(folder: Path, name: str, counts: pa.Table) -> None:
+    path = vocabulary_path(folder, name)
+    path.parent.mkdir(exist_ok=True)
+    with pa.ipc.new_file(path, counts.schema) as writer:
+        writer.write_table(counts.combine_chunks())
+
+
+def read_vocabulary(folder: Path, name: str) -> pa.Array:
+    with pa.memory_map(str(vocabulary_path(folder, name))) as file:
+        return pa.ipc.open_file(file).read_all()["token"].combine_chunks()

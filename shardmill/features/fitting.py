@@ -1,0 +1,172 @@
+"""From merged statistics to fitted features, the label's classes and the stored columns."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill import limits, progress
+from shardmill.dataset.columns import Column, narrowest
+from shardmill.errors import DataError, listing
+from shardmill.features.fitted import CYCLES, FittedFeature, FittedLabel, write_vocabulary
+from shardmill.features.merging import QuantileSketch, TokenCounter
+from shardmill.features.partials import Moments, Summary, read_partials, signed_log
+from shardmill.reading.tokens import class_names
+from shardmill.spec import features as specs
+
+_QUANTILES = np.linspace(0, 1, 101)
+
+
+def fit_features(
+    features: Mapping[str, specs.AnyFeature], partials: Iterable[Path], folder: Path, scratch: Path
+) -> dict[str, FittedFeature]:
+    """Merge the partial files in the order given, and write the vocabularies into `folder`."""
+    summaries = dict.fromkeys(features, Summary())
+    mergers: dict[str, TokenCounter | QuantileSketch] = {}
+    for name, feature in features.items():
+        if isinstance(feature, specs.Counted) and feature.has_vocabulary:
+            mergers[name] = TokenCounter(scratch / name)
+        elif isinstance(feature, specs.Scaled) and feature.scale == "quantiles":
+            mergers[name] = QuantileSketch()
+    for path in partials:
+        for name, summary, items in read_partials(path, list(features)):
+            summaries[name] += summary
+            if name in mergers:
+                mergers[name].add(items)
+    return {
+        name: _fit(name, each, summaries[name], mergers.pop(name, None), folder)
+        for name, each in features.items()
+    }
+
+
+def _fit(
+    name: str,
+    feature: specs.AnyFeature,
+    summary: Summary,
+    merger: TokenCounter | QuantileSketch | None,
+    folder: Path,
+) -> FittedFeature:
+    fitted = FittedFeature(type=feature.type)
+    if isinstance(feature, specs.NumberList) and feature.shape:
+        fitted = fitted.model_copy(update={"shape": tuple(feature.shape)})
+    elif isinstance(feature, specs.NumberList | specs.CategoryList):
+        if not feature.max_length and summary.longest > limits.IMPLIED_LIST_LENGTH:
+            raise DataError(
+                f"features.{name}: the longest list has {summary.longest:,} values, and every row would be "
+                "padded to that. Give the feature a `max_length`."
+            )
+        fitted = fitted.model_copy(
+            update={"shape": (feature.max_length or summary.longest or 1,), "padded": True}
+        )
+
+    if isinstance(feature, specs.Counted):
+        size = 0
+        if isinstance(merger, TokenCounter):
+            vocabulary = merger.vocabulary(name, feature.top_k, feature.min_count)
+            write_vocabulary(folder, name, vocabulary)
+            if not (size := vocabulary.num_rows):
+                _warn_empty(name)
+        return fitted.model_copy(update={"vocabulary_size": size, "hash_buckets": feature.hash_buckets or 0})
+
+    log, scale = (feature.log, feature.scale) if isinstance(feature, specs.Scaled) else (False, "z_score")
+    moments = summary.logged if log else summary.plain
+    if not moments.count:
+        _warn_empty(name)
+    points = np.array([summary.low, summary.high] if moments.count else [0.0, 0.0])
+    if isinstance(merger, QuantileSketch) and moments.count:
+        points = np.concatenate([points[:1], merger.quantiles(_QUANTILES[1:-1]), points[1:]])
+    points = signed_log(points) if log else points
+    statistics = {
+        "mean": moments.mean,
+        "std": moments.std,
+        "low": float(points[0]),
+        "high": float(points[-1]),
+    }
+    boundaries = tuple(points.tolist()) if scale == "quantiles" else ()
+    return fitted.model_copy(update={"log": log, "scale": scale, "boundaries": boundaries, **statistics})
+
+
+def _warn_empty(name: str) -> None:
+    progress.emit(progress.Note(f"features.{name} has no usable value in the train split.", warning=True))
+
+
+def fit_label(
+    label: specs.LabelSpec, counts: Mapping[str, Mapping[str, int]], moments: Moments
+) -> FittedLabel:
+    """`counts` are each split's label values. Classes come from all splits, so that every row has one."""
+    if label.task == "regression":
+        return FittedLabel(task="regression", mean=moments.mean, std=moments.std or 1.0)
+    if label.above is not None:
+        return FittedLabel(task="binary", classes=("false", "true"), above=label.above)
+    values = sorted_classes({value for split in counts.values() for value in split})
+    if strangers := [value for value in values if value not in counts["train"]]:
+        text = f"The label {label.column!r} has values that no train row has: {listing(strangers)}."
+        progress.emit(progress.Note(text, warning=True))
+    if label.positive:
+        positive = tuple(class_names(pa.array(label.positive)).to_pylist())
+        if not set(positive) & set(values):
+            raise DataError(
+                f"label.positive: no row has {listing(positive)} in {label.column!r}. Its values are {listing(values)}."
+            )
+        return FittedLabel(task="binary", classes=("false", "true"), positive=positive)
+    if len(values) < 2:
+        raise DataError(
+            f"The label {label.column!r} is {listing(values)} in every row; there is nothing to learn."
+        )
+    if label.task == "binary" and len(values) > 2:
+        raise DataError(
+            f"The label {label.column!r} has {len(values)} values ({listing(values)}), and a binary label needs "
+            "two. Name the `positive` ones, give a threshold as `above`, or use `task: multiclass`."
+        )
+    return FittedLabel(task=label.task, classes=tuple(values))
+
+
+def check_class_count(count: int, column: str) -> None:
+    if count > limits.CLASSES:
+        raise DataError(
+            f"The label {column!r} has more than {limits.CLASSES:,} distinct values, the limit for classes. "
+            "For a quantity, use `task: regression` or `above`."
+        )
+
+
+def sorted_classes(values: Iterable[str]) -> list[str]:
+    """By value if all are numbers, so that the digit 10 follows 9, and else by code point."""
+    names = sorted(values)
+    try:
+        return sorted(names, key=float)
+    except ValueError:
+        return names
+
+
+def feature_columns(name: str, feature: FittedFeature) -> list[Column]:
+    if feature.has_tokens:
+        ids = feature.id_count
+        column = Column(
+            name=name, role="id", dtype="int32", stored=narrowest(0, ids - 1), shape=feature.shape, ids=ids
+        )
+    else:
+        shape = (1 + 2 * len(CYCLES),) if feature.type == "timestamp" else feature.shape
+        column = Column.plain(name, "number", "float32", shape)
+    return [column, Column.mask_of(column)] if feature.padded else [column]
+
+
+def other_columns(
+    label: FittedLabel | None, weighted: bool, kept: Mapping[str, Sequence[str]]
+) -> list[Column]:
+    """The label, the weight and the `keep` features, whose dtypes in each partition are `kept`."""
+    columns = []
+    if label and label.classes:
+        columns.append(
+            Column(name="label", role="label", dtype="int32", stored=narrowest(0, len(label.classes) - 1))
+        )
+    elif label:
+        columns.append(Column.plain("label", "label", "float32"))
+    if weighted:
+        columns.append(Column.plain("weight", "weight", "float32"))
+    for name, dtypes in kept.items():
+        dtype = dtypes[0] if len(dtypes) == 1 else "bytes" if "bytes" in dtypes else "text"
+        columns.append(Column.plain(name, "keep", dtype))
+        if dtype in ("int64", "bool"):
+            columns.append(Column.plain(f"{name}_missing", "keep", "bool"))
+    return columns

@@ -1,0 +1,48 @@
+"""Content hashes of input files, remembered so that an unchanged file is not read again."""
+
+import time
+from pathlib import Path
+
+from shardmill.errors import DataError, TransientError
+from shardmill.files import hash_file, read_json, write_json
+
+# A second write within one tick of the file system's clock (2 s on FAT) would leave the times as they were.
+_SETTLED_NS = 2 * 10**9
+
+Stamp = tuple[int, int, int, int]
+
+
+def stamp(path: Path) -> Stamp:
+    """Changes whenever the content does: no program can set the inode's change time back."""
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
+
+
+def changed_while_read(name: str | Path) -> TransientError:
+    return TransientError(f"{name} changed while it was being read. Run again once it is complete.")
+
+
+class Fingerprints:
+    def __init__(self, memo: Path | None = None) -> None:
+        self._memo = memo
+        self._known = (read_json(memo) if memo else None) or {}
+        self._used: dict[str, list[object]] = {}
+
+    def of(self, path: Path) -> tuple[str, Stamp]:
+        """The file's content hash, and the stamp that it bore when hashed."""
+        try:
+            before, started = stamp(path), time.time_ns()
+            *known_stamp, digest = self._known.get(str(path), [None])
+            if tuple(known_stamp) != before:
+                digest = hash_file(path)
+                if stamp(path) != before:
+                    raise changed_while_read(path)
+        except (FileNotFoundError, PermissionError) as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        if started - before[2] > _SETTLED_NS:
+            self._used[str(path)] = self._known[str(path)] = [*before, digest]
+        return digest, before
+
+    def save(self) -> None:
+        if self._memo:
+            write_json(self._memo, self._used)

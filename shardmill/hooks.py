@@ -1,0 +1,66 @@
+"""Load a user's function from its file, and report its failures in the user's own words."""
+
+import importlib.machinery
+import importlib.util
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+from shardmill.errors import ShardmillError, SpecError, explain, suggest
+from shardmill.spec.pipeline import Spec
+
+
+class _SourceOnlyLoader(importlib.machinery.SourceFileLoader):
+    """Cached bytecode is trusted by size and whole seconds, so it can hide a quick edit."""
+
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+def hook_file(spec: Spec, hook: str) -> Path:
+    path = spec.resolve(hook.rpartition(":")[0])
+    if not path.is_file():
+        raise SpecError(f"{hook}: there is no file {path}.")
+    return path
+
+
+def load_hook(spec: Spec, hook: str) -> Callable[..., Any]:
+    """The function that `FILE.py:NAME` names. The file may import modules beside it or beside the spec."""
+    path, name = hook_file(spec, hook), hook.rpartition(":")[2]
+    # Last on the path, so that a user's `random.py` cannot replace one that a library needs.
+    sys.path += [
+        str(folder) for folder in dict.fromkeys([path.parent, spec.folder]) if str(folder) not in sys.path
+    ]
+    module_name = f"_shardmill_hook_{path.stem}"
+    loader = _SourceOnlyLoader(module_name, str(path))
+    description = importlib.util.spec_from_file_location(module_name, path, loader=loader)
+    assert description is not None
+    module = sys.modules[module_name] = importlib.util.module_from_spec(description)
+    with running_user_code(spec, hook):
+        loader.exec_module(module)
+    functions = [key for key, value in vars(module).items() if callable(value)]
+    if name not in functions:
+        raise SpecError(f"{hook}: {path.name} has no function {name!r}. {suggest(name, functions)}")
+    return getattr(module, name)
+
+
+@contextmanager
+def running_user_code(spec: Spec, hook: str) -> Iterator[None]:
+    """An exception inside is terminal, and is told with the user's own last line in its traceback."""
+    try:
+        yield
+    except ShardmillError:
+        raise
+    except (Exception, SystemExit) as error:
+        own = [
+            frame
+            for frame in traceback.extract_tb(error.__traceback__)
+            if Path(frame.filename).is_relative_to(hook_file(spec, hook).parent)
+            and "site-packages" not in frame.filename
+        ]
+        place = f" at {Path(own[-1].filename).name}, line {own[-1].lineno}" if own else ""
+        raise ShardmillError(f"{hook} failed{place}: {explain(error)}") from error

@@ -1,0 +1,1 @@
+"""From source cells to typed columns, rejected rows and splits."""

@@ -1,0 +1,91 @@
+"""What must be read from the sources for a spec, and as what.
+
+A field holds only what typing a cell depends on. Scaling and vocabulary options are left out, so that
+changing them reads no source again.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from shardmill.spec import features
+from shardmill.spec.pipeline import Spec
+
+Kind = Literal["number", "integer", "token", "timestamp", "keep"]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    column: str
+    kind: Kind
+    is_list: bool = False
+    size: int | None = None  # of a list that must have exactly so many values, or none
+    required: bool = False  # a row without it is rejected
+    wrap: bool = False  # a plain cell counts as a list of one, as in a tf.Example
+    format: str | None = None
+    unit: str | None = None
+    timezone: str = "UTC"
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How the rows of one source become typed columns and splits."""
+
+    fields: tuple[Field, ...]
+    split: str | None = None  # None: by hash
+    eval_share: float = 0.0
+    test_share: float = 0.0
+    key: tuple[str, ...] = ()
+    # A `preprocessing_fn` may compute the label or weight, so the source need not hold them.
+    optional: tuple[str, ...] = ()
+
+    @property
+    def columns(self) -> list[str]:
+        """The source columns that must exist."""
+        needed = [field.column for field in self.fields if field.name not in self.optional]
+        return list(dict.fromkeys([*needed, *self.key]))
+
+    @property
+    def hashes_whole_rows(self) -> bool:
+        return self.split is None and not self.key
+
+
+def feature_field(name: str, feature: features.AnyFeature) -> Field:
+    column = feature.column or name
+    match feature:
+        case features.Number():
+            return Field(name, column, "number")
+        case features.NumberList(shape=shape):
+            return Field(name, column, "number", is_list=True, size=math.prod(shape) if shape else None)
+        case features.Category():
+            return Field(name, column, "token")
+        case features.CategoryList():
+            return Field(name, column, "token", is_list=True)
+        case features.Timestamp(format=spelling, unit=unit, timezone=timezone):
+            return Field(name, column, "timestamp", format=spelling, unit=unit, timezone=timezone)
+        case features.Keep():
+            return Field(name, column, "keep")
+
+
+def spec_fields(spec: Spec) -> list[Field]:
+    fields = [feature_field(name, feature) for name, feature in spec.features.items()]
+    if label := spec.label:
+        fields.append(Field("label", label.column, "number" if label.is_numeric else "token"))
+        if label.weight:
+            fields.append(Field("weight", label.weight, "number", required=True))
+    return fields
+
+
+def plan_reading(spec: Spec, fields: list[Field], named_split: str | None) -> Reading:
+    optional = ("label", "weight") if spec.transform.preprocessing_fn else ()
+    ordered = tuple(sorted(fields, key=lambda field: field.name))
+    split = spec.split
+    if named_split:
+        return Reading(ordered, named_split, optional=optional)
+    # A source that is named as eval or test replaces that split's default share.
+    named = {source.split for source in spec.sources}
+    eval_share = 0.0 if "eval" in named and "eval" not in split.model_fields_set else split.eval
+    if not eval_share and not split.test:
+        return Reading(ordered, "train", optional=optional)
+    return Reading(ordered, None, eval_share, split.test, tuple(split.key or ()), optional)

@@ -1,0 +1,69 @@
+"""List cells as flat values and lengths."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import sql
+from shardmill.reading.cells import Habits, Unreadable, distinct, flags, is_list, is_text, plain
+from shardmill.reading.fields import Field
+
+# JSON, or else Python's spelling, unless it has escapes or NumPy's bare spaces, which the cast would misread.
+_AS_LIST = r"""
+    CASE WHEN NOT starts_with(cell, '[') THEN NULL
+         WHEN json_valid(cell) THEN TRY_CAST(cell::JSON AS VARCHAR[])
+         WHEN NOT regexp_matches(cell, '\\|''\s+''') THEN
+             TRY_CAST(regexp_replace(cell, '([\[,] ?)(None|nan)\b', '\1NULL', 'g') AS VARCHAR[])
+    END"""
+
+
+@dataclass(frozen=True)
+class Flat:
+    values: pa.Array
+    lengths: np.ndarray
+    unparsed: np.ndarray  # rows whose text is not a list
+
+
+def lengths_of(lists: pa.Array) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths)])
+
+
+def nest(values: pa.Array, lengths: np.ndarray) -> pa.LargeListArray:
+    return pa.LargeListArray.from_arrays(offsets_of(lengths), values)
+
+
+def sum_by_row(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    running = np.cumsum(values)
+    return np.diff(np.concatenate([np.zeros(1, running.dtype), running])[offsets_of(lengths)])
+
+
+def flatten(cells: pa.Array, field: Field, habits: Habits) -> Flat:
+    """A null list is an empty one. Lists of lists flatten in row-major order, given a `shape`."""
+    cells = plain(cells)
+    unparsed = np.zeros(len(cells), bool)
+    if pa.types.is_null(cells.type):
+        return Flat(cells[:0], np.zeros(len(cells), np.int64), unparsed)
+    if is_text(cells.type):
+        spellings, positions = distinct(cells)
+        text = habits.as_quantities(spellings)
+        if field.size:
+            text = pc.replace_substring_regex(
+                pc.replace_substring_regex(text, r"\[[\[\s]*", "["), r"[\]\s]*\]", "]"
+            )
+            text = pc.replace_substring_regex(text, r"\]\s*,\s*\[", ",")
+        lists = sql.evaluate(_AS_LIST, text)
+        cells, unparsed = lists.take(positions), (flags(lists.is_null()) & flags(text.is_valid()))[positions]
+    if not is_list(cells.type):
+        raise Unreadable(f"it holds {cells.type}, not lists")
+    values, lengths = cells.flatten(), lengths_of(cells)
+    while is_list(values.type):
+        if not field.size:
+            raise Unreadable("it holds lists of lists, which only a number_list with a `shape` can take")
+        values, lengths = values.flatten(), sum_by_row(lengths_of(values), lengths)
+    return Flat(values, lengths, unparsed)

@@ -1,0 +1,171 @@
+"""Cells as seconds since 1970."""
+
+import contextlib
+from datetime import datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import shown
+from shardmill.reading.cells import (
+    Habits,
+    Unreadable,
+    decoded,
+    distinct,
+    flags,
+    floats,
+    is_text,
+    matches,
+    plain,
+)
+from shardmill.reading.fields import Field
+from shardmill.reading.numbers import to_numbers
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
+_FIRST_SECOND, _LAST_SECOND = -62_135_596_800, 253_402_300_800  # the years 1 to 9999
+_ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d(?::?\d\d(?::?\d\d(?:\.\d+)?)?)?)?"
+_OFFSET = r" ?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)"
+_DATES = (
+    *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d.%m.%y"),
+    *(
+        "%d/%m/%Y",
+        "%m/%d/%Y",
+        "%d/%m/%y",
+        "%m/%d/%y",
+        "%d-%m-%Y",
+        "%m-%d-%Y",
+        "%d-%m-%y",
+        "%m-%d-%y",
+        "%y-%m-%d",
+    ),
+    *("%d %b %Y", "%d %B %Y", "%d-%b-%Y", "%d-%b-%y", "%b %d, %Y", "%B %d, %Y", "%b %d %Y", "%B %d %Y"),
+    *("%a, %d %b %Y", "%A, %B %d, %Y", "%A, %d %B %Y"),
+)
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", "T%H:%M:%S")
+_SCREENED_CELLS = 8
+
+
+def to_seconds(cells: pa.Array, field: Field, habits: Habits) -> tuple[np.ndarray, np.ndarray]:
+    """float64 with NaN for missing, and which cells are not times."""
+    cells = decoded(plain(cells))
+    kind = cells.type
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        seconds = _seconds(cells if pa.types.is_timestamp(kind) else cells.cast(pa.timestamp("ms")), field)
+        bad = np.zeros(len(cells), bool)
+    elif field.unit:
+        numbers, bad = to_numbers(cells, habits)
+        seconds = numbers / _PER_SECOND[field.unit]
+    elif is_text(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_null(kind):
+        values, positions = distinct(cells)
+        text = habits.as_quantities(values.cast(pa.string()))
+        try:
+            parsed = (
+                _with_format(text, field.format, field)
+                if field.format
+                else _any_spelling(text, field, habits)
+            )
+        except Unreadable as error:
+            if error.row is not None:
+                error.row = int(np.argmax(positions == error.row))
+            raise
+        seconds, bad = parsed[positions], (np.isnan(parsed) & flags(text.is_valid()))[positions]
+    else:
+        raise Unreadable(f"it holds {kind}, not times")
+    return seconds, bad | (seconds < _FIRST_SECOND) | (seconds >= _LAST_SECOND)
+
+
+def _seconds(times: pa.Array, field: Field) -> np.ndarray:
+    if times.type.tz is None and field.timezone != "UTC":
+        times = pc.assume_timezone(times, field.timezone, ambiguous="earliest", nonexistent="latest")
+    return floats(times.cast(pa.int64())) / _PER_SECOND[times.type.unit]
+
+
+def _with_format(text: pa.Array, spelling: str, field: Field, zoned: bool = False) -> np.ndarray:
+    import pandas as pd  # slow to import; Arrow's own strptime takes 31 February for 2 March
+
+    try:
+        zoned = zoned or "%z" in spelling or "%Z" in spelling
+        times = pd.to_datetime(text.to_pandas(), format=spelling, errors="coerce", utc=zoned)
+    except ValueError as error:
+        raise Unreadable(f"its `format` is not valid ({error})") from None
+    return _seconds(pa.array(times), field)
+
+
+def iso_seconds(text: pa.Array, field: Field) -> np.ndarray:
+    """ISO 8601 times, and NaN for all other text."""
+    seconds = np.full(len(text), np.nan)
+    shaped = np.flatnonzero(flags(pc.match_substring_regex(text, r"^\d{4}-\d\d-")))
+    local = matches(text.take(shaped), _ISO)
+    zoned = ~local & matches(text.take(shaped), _ISO + _OFFSET)
+    for chosen, zone in ((shaped[local], None), (shaped[zoned], "UTC")):
+        if chosen.size:
+            cells = pc.replace_substring_regex(text.take(chosen), " ?UTC$", "Z")
+            try:
+                seconds[chosen] = _seconds(cells.cast(pa.timestamp("us", zone)), field)
+            except pa.ArrowInvalid:
+                seconds[chosen] = _with_format(cells, "ISO8601", field, zoned=bool(zone))
+    return seconds
+
+
+def _any_spelling(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
+    seconds = iso_seconds(text, field)
+    present = flags(text.is_valid())
+    numeric = matches(text, r"-?[\d.]+(?:e\+\d+)?") & ~matches(
+        text, r"(?:19|20)\d\d[01]\d[0-3]\d|\d+\.\d+\.\d+"
+    )
+    if numeric.sum() * 2 > present.sum():
+        row = int(numeric.argmax())
+        raise Unreadable(
+            f"{shown(text[row].as_py())} is a plain number. Give the feature a `unit` "
+            "(s, ms, us or ns since 1970) or a `format`",
+            row,
+        )
+    chosen = habits.date_formats.setdefault(field.name, [])
+    for spelling in chosen:
+        left = np.flatnonzero(np.isnan(seconds) & present & ~numeric)
+        seconds[left] = _with_format(text.take(left), spelling, field)
+    while (left := np.flatnonzero(np.isnan(seconds) & present & ~numeric)).size:
+        cells = text.take(left)
+        readings = {each: _with_format(cells, each, field) for each in _plausible(cells, chosen)}
+        fits = {each: int(np.isfinite(reading).sum()) for each, reading in readings.items()}
+        if not any(fits.values()):
+            break
+        best = max(fits, key=fits.__getitem__)
+        for rival, reading in readings.items():
+            differs = np.abs(reading - readings[best]) > 0
+            if fits[rival] == fits[best] and differs.any():
+                row = int(differs.argmax())
+                raise Unreadable(
+                    f"{shown(cells[row].as_py())} can be read with the day or the month first, and the rows "
+                    f"around it do not settle which. Give the feature `format: '{best}'` or `format: '{rival}'`",
+                    int(left[row]),
+                )
+        chosen.append(best)
+        seconds[left] = readings[best]
+    return seconds
+
+
+def _plausible(cells: pa.Array, chosen: list[str]) -> list[str]:
+    """The formats that fit some of a few cells, and do not contradict the order of day and month chosen."""
+    sample = cells.take(np.unique(np.linspace(0, len(cells) - 1, _SCREENED_CELLS).astype(int))).to_pylist()
+    orders = {_order(spelling) for spelling in chosen} - {None}
+    dates = [date for date in _DATES if not orders or _order(date) in (None, *orders)]
+    return [
+        date + time
+        for date in dates
+        for time in _TIMES
+        if date + time not in chosen and _fits(date + time, sample)
+    ]
+
+
+def _order(spelling: str) -> str | None:
+    """What comes first in a date of digits that starts with two of them."""
+    return spelling[:2] if spelling[:2] in ("%d", "%m", "%y") and "%m" in spelling else None
+
+
+def _fits(spelling: str, sample: list[str]) -> bool:
+    for cell in sample:
+        with contextlib.suppress(ValueError):
+            return bool(datetime.strptime(cell, spelling))
+    return False

@@ -1,0 +1,65 @@
+"""Cells as category tokens, and as values carried unchanged."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.reading.cells import Habits, Unreadable, distinct, floats, is_bytes, is_text, plain
+
+
+def to_tokens(cells: pa.Array, habits: Habits, as_class: bool = False) -> pa.DictionaryArray:
+    """Bytes in a dictionary, with no nulls: missing is the empty token. Entries may repeat or go unused."""
+    _refuse_nested(plain(cells[:0]).type)
+    values, positions = distinct(cells)
+    if is_bytes(values.type):
+        tokens = values.cast(pa.large_binary()).fill_null(b"")
+        if habits.missing:
+            tokens = pc.if_else(pc.is_in(tokens, pa.array(habits.missing, tokens.type)), tokens[-1], tokens)
+    else:
+        text = habits.as_tokens(_spelt(values))
+        tokens = (class_names(text) if as_class else text).cast(pa.large_binary())
+    index_type = np.int8 if len(tokens) <= 2**7 else np.int16 if len(tokens) <= 2**15 else np.int32
+    return pa.DictionaryArray.from_arrays(positions.astype(index_type, copy=False), tokens, safe=False)
+
+
+def class_names(text: pa.Array) -> pa.Array:
+    """One name for a class that exports spell differently: `1.0` is `1`, and `TRUE` is `true`."""
+    text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
+    return pc.if_else(
+        pc.match_substring_regex(text, "^(?:TRUE|True|FALSE|False)$"), pc.ascii_lower(text), text
+    )
+
+
+def _spelt(values: pa.Array) -> pa.Array:
+    if not pa.types.is_floating(values.type):
+        return values if is_text(values.type) else values.cast(pa.string())
+    # pandas turns integer codes into floats wherever one is missing; 7.0 must stay the token "7".
+    numbers = floats(values)
+    whole = (numbers == np.floor(numbers)) & (np.abs(numbers) < 2.0**63)
+    digits = pa.array(np.where(whole, numbers, 0).astype(np.int64), mask=~whole).cast(pa.string())
+    return pc.if_else(whole | np.isnan(numbers), digits, values.cast(pa.string()))
+
+
+def _refuse_nested(kind: pa.DataType) -> None:
+    if pa.types.is_nested(kind) or pa.types.is_interval(kind):
+        raise Unreadable(f"it holds {kind}, not single values")
+
+
+def to_kept(cells: pa.Array, habits: Habits) -> pa.Array:
+    cells = plain(cells)
+    _refuse_nested(cells.type)
+    return habits.trimmed(cells) if is_text(cells.type) else cells
+
+
+def kept_dtype(cells: pa.Array) -> str | None:
+    """The dtype that holds these cells exactly in a shard; None if they are all missing."""
+    kind, types = cells.type, pa.types
+    if types.is_null(kind):
+        return None
+    if types.is_boolean(kind):
+        return "bool"
+    if types.is_integer(kind) and kind != pa.uint64():
+        return "int64"
+    if types.is_floating(kind):
+        return "float32" if kind == pa.float32() else "float64"
+    return "bytes" if is_bytes(kind) else "text"

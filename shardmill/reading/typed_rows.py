@@ -1,0 +1,239 @@
+"""Turn a source's batches into typed columns, setting aside the rows that cannot be read."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import limits
+from shardmill.errors import DataError, suggest
+from shardmill.reading import lists, numbers
+from shardmill.reading.cells import Habits, Unreadable, flags, is_list, is_text, plain
+from shardmill.reading.fields import Field, Reading
+from shardmill.reading.splits import assign_splits
+from shardmill.reading.timestamps import to_seconds
+from shardmill.reading.tokens import to_kept, to_tokens
+from shardmill.sources.base import Batch, Partition, Reject, Source, match_columns
+from shardmill.spec.sources import SPLITS
+
+_REJECT_VALUE_CHARACTERS = 200
+
+Faults = list[tuple[np.ndarray, str]]
+
+
+class MissingColumnError(DataError):
+    """Bad data if only some partitions lack the column, and a bad spec if all do."""
+
+
+@dataclass(frozen=True)
+class TypedRows:
+    """`rows` has one column per field, for every source row; `usable` says which were not rejected."""
+
+    rows: pa.RecordBatch
+    usable: np.ndarray
+    splits: np.ndarray
+    rejects: list[Reject]
+    read: int
+
+
+class PartitionReader:
+    """Making one checks that the partition has the columns in use, and that their types can serve."""
+
+    def __init__(self, source: Source, partition: Partition, reading: Reading) -> None:
+        self._source, self._partition, self._reading = source, partition, reading
+        self._schema = source.schema(partition)
+        stored = self._schema.names
+        # A column in the file wins over a folder of the same name: it has its true type.
+        in_file = match_columns(partition.values, stored, partition.name)
+        self._constants = {name: value for name, value in partition.values.items() if name not in in_file}
+        if clash := sorted(in_file.keys() & source.spec.constants.keys()):
+            raise DataError(f"{partition.name} has a column {clash[0]!r} already; rename the constant.")
+        present = [*stored, *self._constants]
+        wanted = [*reading.columns, *(field.column for field in reading.fields)]
+        self._names = match_columns(wanted, present, partition.name)
+        self.is_empty = not stored
+        for name in reading.columns:
+            if name not in self._names and not self.is_empty:
+                hint = source.missing_column_hint(partition, name) or suggest(name, present)
+                raise MissingColumnError(f"{partition.name} has no column {name!r}. {hint}")
+        self._fields = [field for field in reading.fields if field.column in self._names]
+        self._check_types()
+
+    def _check_types(self) -> None:
+        types = {field.name: field.type for field in self._schema}
+        for field in self._fields:
+            kind = types.get(self._names[field.column], pa.string())
+            if not is_text(kind):
+                with self._explained(field):
+                    _convert(pa.nulls(0, kind), field, Habits())
+
+    def read(self, piece: Any) -> Iterator[TypedRows]:
+        spec = self._source.spec
+        habits = Habits(self._source.hand_typed, spec.missing, spec.trim, spec.decimal)
+        used = set(self._names.values())
+        stored = [name for name in self._schema.names if self._reading.hashes_whole_rows or name in used]
+        for batch in self._source.read(self._partition, piece, stored):
+            yield self._type(batch, habits)
+
+    def _type(self, batch: Batch, habits: Habits) -> TypedRows:
+        count = batch.rows.num_rows
+        cells = _by_name(batch.rows)
+        for name, value in self._constants.items():
+            cells[name] = pa.DictionaryArray.from_arrays(
+                np.zeros(count, np.int8), pa.array([value], pa.string())
+            )
+        parsed = self._parse_plain_numbers(cells, habits, batch)
+        typed, usable, rejects = {}, np.ones(count, bool), list(batch.rejects)
+        for field in self._fields:
+            name = self._names[field.column]
+            raw = cells[name]
+            if field.kind == "token" and self._reading.split is None and is_text(raw.type):
+                raw = cells[name] = raw.dictionary_encode()  # once, for the tokens and the split hash
+            with self._explained(field, batch):
+                typed[field.name], faults = _convert(parsed.get(field.name, raw), field, habits)
+            for faulty, reason in faults:
+                if (rows := np.flatnonzero(faulty & usable)).size:
+                    usable[rows] = False
+                    rejects += [
+                        Reject(batch.place(row), reason, name, _spelt(value))
+                        for row, value in zip(rows.tolist(), raw.take(rows).to_pylist(), strict=True)
+                    ]
+        splits = self._splits(cells, typed, habits, count)
+        return TypedRows(pa.record_batch(typed), usable, splits, rejects, count + len(batch.rejects))
+
+    def _parse_plain_numbers(
+        self, cells: Mapping[str, pa.Array], habits: Habits, batch: Batch
+    ) -> dict[str, pa.Array]:
+        """Number fields whose text needs no interpreting. If any does, settle the decimal mark first."""
+        text = {
+            field: plain(cells[self._names[field.column]])
+            for field in self._fields
+            if field.kind in ("number", "integer") and not field.is_list
+        }
+        text = {field: column for field, column in text.items() if is_text(column.type)}
+        quick = {field: numbers.quick_numbers(column, habits) for field, column in text.items()}
+        if habits.decimal is None:
+            slow = [column for field, column in text.items() if quick[field] is None]
+            if batch.may_use_decimal_comma or any(
+                pc.any(pc.match_substring(each, ",")).as_py() for each in slow
+            ):
+                with self._explained(None):
+                    numbers.settle_decimal(((field.column, column) for field, column in text.items()), habits)
+        if habits.decimal == ",":
+            return {}
+        return {
+            field.name: pa.array(found)
+            for field, found in quick.items()
+            if found is not None and field.kind == "number"
+        }
+
+    def _splits(
+        self, cells: dict[str, pa.Array], typed: Mapping[str, pa.Array], habits: Habits, count: int
+    ) -> np.ndarray:
+        reading = self._reading
+        if reading.split:
+            return np.full(count, SPLITS.index(reading.split), np.int8)
+        for field in self._fields:
+            # Times in another spelling than ISO are known as times only once a feature has parsed them.
+            quantity = field.kind == "timestamp" or (field.kind == "number" and not reading.key)
+            if (
+                quantity
+                and not (field.is_list or field.wrap or field.unit)
+                and is_text(cells[self._names[field.column]].type)
+            ):
+                cells[self._names[field.column]] = typed[field.name]
+        if reading.key:
+            cells = {f"key {n}": cells[self._names[name]] for n, name in enumerate(reading.key)}
+        return assign_splits(cells, habits, reading.eval_share, reading.test_share)
+
+    @contextmanager
+    def _explained(self, field: Field | None, batch: Batch | None = None) -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as error:
+            place = f", {batch.place(error.row)}" if batch and error.row is not None else ""
+            column = f"cannot use column {field.column!r}: " if field else ""
+            raise DataError(f"{self._partition.name}{place}: {column}{error}.") from None
+
+
+def _by_name(rows: pa.RecordBatch) -> dict[str, pa.Array]:
+    """Names can repeat only among unused columns, which still count towards the split hash."""
+    cells: dict[str, pa.Array] = {}
+    for name, column in zip(rows.schema.names, rows.columns, strict=True):
+        while name in cells:
+            name += "'"
+        cells[name] = column
+    return cells
+
+
+def _spelt(value: object) -> str | None:
+    return None if value is None else str(value)[:_REJECT_VALUE_CHARACTERS]
+
+
+def _convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:
+    if not (field.is_list or field.wrap):
+        values, faults = _convert_values(cells, field, habits)
+        if field.required:
+            faults.append((is_missing(values), "is missing"))
+        if field.name == "weight":
+            faults.append((values.to_numpy() < 0, "is negative"))
+        return values, faults
+
+    kind = plain(cells[:0]).type
+    if field.wrap and not is_list(kind) and not (field.is_list and is_text(kind)):
+        values, faults = _convert_values(cells, field, habits)
+        present = ~is_missing(values)
+        values, lengths = values.filter(present), present.astype(np.int64)
+    else:
+        flat = lists.flatten(cells, field, habits)
+        # The commas of a list separate its values, so they are never decimal marks.
+        values, inner = _convert_values(flat.values, field, Habits(missing=habits.missing, trim=habits.trim))
+        if field.wrap and field.kind == "integer":
+            inner.append((is_missing(values), "is missing"))
+        lengths = flat.lengths
+        faults = [(flat.unparsed, "is not a list such as [1, 2]")]
+        faults += [
+            (lists.sum_by_row(bad, lengths) > 0, f"holds a value that {why}")
+            for bad, why in inner
+            if bad.any()
+        ]
+    faults.append(
+        (lengths > limits.LIST_LENGTH, f"is longer than the limit of {limits.LIST_LENGTH:,} values")
+    )
+    if field.required:
+        faults.append((lengths == 0, "is missing, and the schema requires it"))
+    if field.size:
+        faults.append(
+            ((lengths != field.size) & (lengths > 0), f"does not have the {field.size} values of its shape")
+        )
+    return lists.nest(values, lengths), faults
+
+
+def _convert_values(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:
+    match field.kind:
+        case "number":
+            values, bad = numbers.to_numbers(cells, habits)
+            return pa.array(values), [(bad, "is not a finite number")]
+        case "integer":
+            whole, bad = numbers.to_integers(cells, habits)
+            return whole, [(bad, "is not a whole number")]
+        case "timestamp":
+            values, bad = to_seconds(cells, field, habits)
+            return pa.array(values), [
+                (bad, f"is not a time{f' in the format {field.format}' if field.format else ''}")
+            ]
+        case "token":
+            return to_tokens(cells, habits, as_class=field.name == "label"), []
+        case "keep":
+            return to_kept(cells, habits), []
+
+
+def is_missing(values: pa.Array) -> np.ndarray:
+    """Of a typed column's cells."""
+    if pa.types.is_dictionary(values.type):
+        return flags(pc.equal(pc.binary_length(values.dictionary), 0))[values.indices.to_numpy()]
+    return flags(pc.is_null(values, nan_is_null=True))

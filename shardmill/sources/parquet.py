@@ -1,0 +1,91 @@
+"""Parquet files, in pieces of whole row groups. Struct fields are dotted columns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import DataError
+from shardmill.sources.base import PIECE_BYTES, Batch, Partition, numbered_from
+from shardmill.sources.nested import flatten_structs
+from shardmill.sources.paths import FileSource
+
+# Encoded sizes understate decoded ones, so a cell is reckoned at no less than this.
+_CELL_BYTES = 6
+
+
+@dataclass(frozen=True)
+class _Piece:
+    row_groups: range
+    first_row: int
+    batch_rows: int
+
+
+class ParquetSource(FileSource):
+    def schema(self, partition: Partition) -> pa.Schema:
+        with _explained(partition):
+            return flatten_structs(pq.read_schema(partition.location).empty_table()).schema
+
+    def pieces(self, partition: Partition) -> list[_Piece]:
+        with _explained(partition):
+            metadata = pq.read_metadata(partition.location)
+        pieces, first_group, first_row, rows, size = [], 0, 0, 0, 0
+        for index in range(metadata.num_row_groups):
+            group = metadata.row_group(index)
+            rows += group.num_rows
+            size += max(group.total_byte_size, group.num_rows * group.num_columns * _CELL_BYTES)
+            if rows and (size >= PIECE_BYTES * 3 // 4 or index == metadata.num_row_groups - 1):
+                batches = -(-size // PIECE_BYTES)
+                pieces.append(_Piece(range(first_group, index + 1), first_row, -(-rows // batches)))
+                first_group, first_row, rows, size = index + 1, first_row + rows, 0, 0
+        return pieces
+
+    def read(self, partition: Partition, piece: _Piece, columns: Sequence[str]) -> Iterator[Batch]:
+        with _explained(partition):
+            metadata = pq.read_metadata(partition.location)
+            schema = metadata.schema.to_arrow_schema()
+            # A dictionary is kept where the writer found the column repetitive enough for one.
+            text = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
+            small = _small_dictionaries(metadata.row_group(piece.row_groups[0]))
+            with pq.ParquetFile(
+                partition.location,
+                metadata=metadata,
+                read_dictionary=[name for name in text if name in small],
+                buffer_size=2**18,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
+            ) as file:
+                first_row = piece.first_row
+                wanted = set(columns)
+                for rows in file.iter_batches(
+                    piece.batch_rows, piece.row_groups, list(dict.fromkeys(columns)), use_threads=False
+                ):
+                    flat = flatten_structs(rows)
+                    kept = [n for n, name in enumerate(flat.schema.names) if name in wanted]
+                    yield Batch(flat.select(kept), numbered_from(first_row))
+                    first_row += rows.num_rows
+
+
+def _small_dictionaries(group: pq.RowGroupMetaData) -> set[str]:
+    """Arrow's dictionary grows over a whole row group, which for a huge one would hold it all in memory."""
+    chunks = map(group.column, range(group.num_columns))
+    return {
+        chunk.path_in_schema
+        for chunk in chunks
+        if chunk.has_dictionary_page and chunk.total_uncompressed_size < PIECE_BYTES // 4
+    }
+
+
+@contextmanager
+def _explained(partition: Partition) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError) as error:
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        raise DataError(
+            f"{partition.name} is not a readable Parquet file ({error}). Export it again."
+        ) from None

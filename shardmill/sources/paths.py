@@ -1,0 +1,123 @@
+"""Which files a `path` names, what their folders say about them, and their bytes when compressed."""
+
+import bz2
+import glob
+import gzip
+import lzma
+import os
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path, PurePath
+from typing import IO, Any
+from urllib.parse import unquote
+
+from shardmill.errors import DataError, SpecError, listing, suggest
+from shardmill.fingerprints import Fingerprints
+from shardmill.sources.base import Partition, Source
+
+FORMATS = {
+    ".csv": "csv",
+    ".tsv": "csv",
+    ".tab": "csv",
+    ".parquet": "parquet",
+    ".parq": "parquet",
+    ".pq": "parquet",
+}
+_DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+
+def is_compressed(path: PurePath) -> bool:
+    return path.suffix.lower() in (*_DECOMPRESSORS, ".zip")
+
+
+def format_of(path: Path) -> str | None:
+    plain = path.with_suffix("") if is_compressed(path) else path
+    return FORMATS.get(plain.suffix.lower()) or ("csv" if path.suffix.lower() == ".zip" else None)
+
+
+def is_hidden(name: str) -> bool:
+    """Markers and unfinished output (`_SUCCESS`, `_temporary`, `.crc`), as Hadoop and Spark define them."""
+    return name.startswith((".", "~$")) or (name.startswith("_") and "=" not in name)
+
+
+def files_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        folders[:] = [name for name in folders if not is_hidden(name)]
+        yield from (Path(parent, name) for name in names if not is_hidden(name))
+
+
+def find_files(pattern: str, folder: Path) -> list[Path]:
+    """The files that a file name, folder or glob stands for, sorted."""
+    if "://" in pattern:
+        raise SpecError("sources: `path` must be on a local or mounted file system, not a URL.")
+    literal = folder / Path(pattern).expanduser()
+    if literal.exists():
+        matches = [literal]
+    else:
+        # Path.glob takes no absolute pattern, and would read `[` in the spec's folder as a wildcard.
+        names = glob.glob(str(Path(pattern).expanduser()), root_dir=folder, recursive=True)  # noqa: PTH207
+        matches = [folder / name for name in names if not is_hidden(PurePath(name).name)]
+    files = {file for match in matches for file in (files_under(match) if match.is_dir() else [match])}
+    if not files:
+        beside = [path.name for path in literal.parent.iterdir()] if literal.parent.is_dir() else []
+        hint = f" {suggest(literal.name, sorted(beside))}" if beside and not literal.exists() else ""
+        raise SpecError(f"sources: no file matches {pattern!r} (paths are relative to {folder}).{hint}")
+    return sorted(files)
+
+
+def display_name(path: Path, folder: Path) -> str:
+    return str(path.relative_to(folder) if path.is_relative_to(folder) else path)
+
+
+def hive_values(name: str) -> dict[str, str | None]:
+    pairs = (part.split("=", 1) for part in PurePath(name).parts[:-1] if "=" in part)
+    return {unquote(key): None if value == _HIVE_NULL else unquote(value) for key, value in pairs}
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """The file's content as a stream, decompressed as its suffix says."""
+    suffix = path.suffix.lower()
+    try:
+        if suffix == ".zip":
+            with zipfile.ZipFile(path) as archive, archive.open(_only_member(archive, path)) as member:
+                yield member
+        else:
+            with _DECOMPRESSORS.get(suffix, open)(path, "rb") as stream:
+                yield stream
+    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, lzma.LZMAError) as error:
+        raise DataError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from None
+
+
+def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+    names = [
+        entry.filename
+        for entry in archive.infolist()
+        if not entry.is_dir() and not any(map(is_hidden, PurePath(entry.filename).parts))
+    ]
+    tables = [name for name in names if format_of(Path(name))] or names
+    if len(tables) != 1:
+        raise DataError(f"{path} must hold one table, and holds {len(tables)}: {listing(tables)}. Unzip it.")
+    return tables[0]
+
+
+class FileSource(Source):
+    """A source whose partitions are the files under `path`."""
+
+    def partitions(self, fingerprints: Fingerprints) -> list[Partition]:
+        partitions = []
+        for path in table_files(self.spec.path or "", self.folder):
+            name = display_name(path, self.folder)
+            digest, stamp = fingerprints.of(path)
+            values = {**hive_values(name), **self.spec.constants}
+            partitions.append(Partition(name, digest, path, values, {path: stamp}))
+        return partitions
+
+
+def table_files(pattern: str, folder: Path) -> list[Path]:
+    """`find_files`, less the notes that people keep beside their data."""
+    files = find_files(pattern, folder)
+    return [path for path in files if not path.name.lower().startswith(("readme", "license"))] or files

@@ -1,0 +1,1 @@
+"""The spec file: its keys and how it is loaded."""

@@ -1,0 +1,47 @@
+"""What all parts of a spec share: strictness, and quantities written with units."""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+
+def _as_text(value: Any) -> Any:
+    """YAML reads `2024` and `true` as a number and a boolean; where text is meant, take their spelling."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _as_list(value: Any) -> Any:
+    return value if value is None or isinstance(value, list) else [value]
+
+
+def _as_seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", value)
+    if not match:
+        raise ValueError("write a duration such as 30s, 10m, 6h or 2d")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _check_hook(value: str) -> str:
+    if not re.fullmatch(r".+\.py:\w+", value):
+        raise ValueError("write FILE.py:FUNCTION")
+    return value
+
+
+OneOrMany = BeforeValidator(_as_list)
+Text = Annotated[str, BeforeValidator(_as_text)]
+Texts = Annotated[list[Text], OneOrMany]
+Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)]
+Bytes = Annotated[ByteSize, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, le=1)]
+Hook = Annotated[str, AfterValidator(_check_hook)]

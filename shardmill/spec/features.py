@@ -1,0 +1,119 @@
+"""The `features` and `label` keys."""
+
+import zoneinfo
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
+
+from shardmill import limits
+from shardmill.spec.base import Section, Text, Texts
+
+Length = Annotated[int, Field(gt=0, le=limits.LIST_LENGTH)]
+
+
+class _Feature(Section):
+    column: Text | None = None
+
+
+class Scaled(_Feature):
+    log: bool = False
+    scale: Literal["z_score", "min_max", "quantiles", "none"] = "z_score"
+
+
+class Counted(_Feature):
+    top_k: Annotated[int, Field(gt=0, le=limits.VOCABULARY_TOKENS)] | None = None
+    min_count: PositiveInt | None = None
+    hash_buckets: Annotated[int, Field(gt=0, le=10**9)] | None = None
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return bool(self.top_k or self.min_count or not self.hash_buckets)
+
+
+class Number(Scaled):
+    type: Literal["number"]
+
+
+class NumberList(Scaled):
+    type: Literal["number_list"]
+    shape: Annotated[list[Length], Field(min_length=1)] | None = None
+    max_length: Length | None = None
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if self.shape and self.max_length:
+            raise ValueError("give `shape` or `max_length`, not both")
+        return self
+
+
+class Category(Counted):
+    type: Literal["category"]
+
+
+class CategoryList(Counted):
+    type: Literal["category_list"]
+    max_length: Length | None = None
+
+
+class Timestamp(_Feature):
+    type: Literal["timestamp"]
+    format: str | None = None
+    unit: Literal["s", "ms", "us", "ns"] | None = None
+    timezone: str = "UTC"
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, value: str) -> str:
+        try:
+            zoneinfo.ZoneInfo(value)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError("unknown time zone; write a name such as Europe/Paris") from None
+        return value
+
+    @model_validator(mode="after")
+    def _one_spelling(self) -> Self:
+        if self.format and self.unit:
+            raise ValueError("give `format` for text or `unit` for numbers, not both")
+        if self.format and "%" not in self.format:
+            raise ValueError("`format` takes strptime codes, such as '%d/%m/%Y %H:%M'")
+        return self
+
+
+class Keep(_Feature):
+    type: Literal["keep"]
+
+
+def _expand(value: Any) -> Any:
+    return {"type": value} if isinstance(value, str) else value
+
+
+AnyFeature = Number | NumberList | Category | CategoryList | Timestamp | Keep
+Feature = Annotated[AnyFeature, Field(discriminator="type"), BeforeValidator(_expand)]
+
+
+class LabelSpec(Section):
+    column: Text
+    task: Literal["binary", "multiclass", "regression"]
+    above: float | None = None
+    positive: Annotated[Texts, Field(min_length=1)] | None = None
+    weight: Text | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_binary(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() & {"above", "positive"}:
+            return {"task": "binary", **value}
+        return value
+
+    @model_validator(mode="after")
+    def _one_rule(self) -> Self:
+        rules = (self.above is not None) + (self.positive is not None)
+        if rules > 1:
+            raise ValueError("give `above` or `positive`, not both")
+        if rules and self.task != "binary":
+            raise ValueError("`above` and `positive` need `task: binary`")
+        return self
+
+    @property
+    def is_numeric(self) -> bool:
+        return self.task == "regression" or self.above is not None

@@ -1,0 +1,203 @@
+"""The whole spec, and its keys from `transform` on."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal, Self, get_args
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
+
+from shardmill.limits import MIB
+from shardmill.spec.base import Bytes, Hook, OneOrMany, Seconds, Section, Share, Text
+from shardmill.spec.features import Feature, Keep, LabelSpec
+from shardmill.spec.sources import SourceSpec, SplitSpec
+
+Stage = Literal["ingest", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+METRICS = {
+    "binary": ("loss", "accuracy", "auc", "pr_auc"),
+    "multiclass": ("loss", "accuracy"),
+    "regression": ("loss", "rmse", "mae"),
+}
+# Tensors that a feature of each type stores, or is served with, beside its own.
+_COMPANIONS = {
+    "number_list": ("_mask", "_lengths"),
+    "category_list": ("_mask", "_lengths"),
+    "keep": ("_missing",),
+}
+
+
+class TransformSpec(Section):
+    refit: Literal["always"] = "always"
+    preprocessing_fn: Hook | None = None
+    schema_file: str | None = Field(None, alias="schema")
+
+
+class DatasetSpec(Section):
+    layout: Literal["blocks", "rows"] = "blocks"
+    shard_size: Bytes = Field(128 * MIB, validate_default=True)  # type: ignore[assignment]
+    shards_per_partition: PositiveInt | None = None
+    float_dtype: Literal["float32", "float16"] = "float32"
+
+    @model_validator(mode="after")
+    def _halves_need_blocks(self) -> Self:
+        if self.layout == "rows" and self.float_dtype == "float16":
+            raise ValueError("a tf.Example row holds only float32; use `layout: blocks` for float16")
+        return self
+
+
+class ModelSpec(Section):
+    type: Literal["mlp", "linear"] = "mlp"
+    build: Hook | None = None
+    hidden: Annotated[list[PositiveInt], OneOrMany] | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if self.build and self.model_fields_set != {"build"}:
+            raise ValueError("`build` makes the whole model, so it takes no other key")
+        if self.type == "linear" and (self.hidden or self.dropout):
+            raise ValueError("a linear model has no `hidden` layers or `dropout`")
+        return self
+
+
+class TrainSpec(Section):
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "sgd"] = "adam"
+    learning_rate: PositiveFloat | None = None
+    class_weight: Literal["balanced"] | dict[Text, NonNegativeFloat] | None = None
+    patience: PositiveInt | None = 3
+    checkpoint_every: PositiveInt | None = None
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give `epochs` or `steps`, not both (set the other to null)")
+        return self
+
+
+class ChecksSpec(Section):
+    max_rejected: Share = 0.01
+
+
+class GateRule(Section):
+    metric: str
+    min: float | None = None
+    max: float | None = None
+
+    @model_validator(mode="after")
+    def _has_bound(self) -> Self:
+        if self.min is None and self.max is None:
+            raise ValueError("give `min` or `max`")
+        return self
+
+
+class StageSpec(Section):
+    retries: NonNegativeInt = 2
+    timeout: Seconds | None = None
+
+
+class RunnerSpec(Section):
+    type: Literal["direct"] = "direct"
+    workers: Literal["auto"] | PositiveInt = "auto"
+
+
+class Spec(Section):
+    name: Text
+    store: str = ".shardmill"
+    sources: Annotated[list[SourceSpec], OneOrMany, Field(min_length=1)]
+    split: SplitSpec = Field(default_factory=SplitSpec)
+    label: LabelSpec | None = None
+    features: dict[Text, Feature] = Field(default_factory=dict)
+    transform: TransformSpec = Field(default_factory=TransformSpec)
+    dataset: DatasetSpec = Field(default_factory=DatasetSpec)
+    model: ModelSpec = Field(default_factory=ModelSpec)
+    train: TrainSpec = Field(default_factory=TrainSpec)
+    checks: ChecksSpec = Field(default_factory=ChecksSpec)
+    gate: Annotated[list[GateRule], OneOrMany] | None = None
+    stages: dict[Stage, StageSpec] = Field(default_factory=dict)
+    runner: RunnerSpec = Field(default_factory=RunnerSpec)
+    memory: Literal["auto"] | Bytes = "auto"
+    until: Stage | None = None
+
+    _folder: Path = PrivateAttr(default_factory=Path.cwd)
+
+    @property
+    def folder(self) -> Path:
+        """What the spec's paths are relative to."""
+        return self._folder
+
+    def resolve(self, path: str) -> Path:
+        return self._folder / Path(path).expanduser()
+
+    @field_validator("name")
+    @classmethod
+    def _usable_as_folder(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise ValueError("use up to 100 letters, digits, '_', '-' and '.'")
+        return name
+
+    @field_validator("store")
+    @classmethod
+    def _local_store(cls, store: str) -> str:
+        if "://" in store:
+            raise ValueError("the store must be a local or mounted folder")
+        return store
+
+    @model_validator(mode="after")
+    def _distinct_feature_names(self) -> Self:
+        owners = {"label": "the label", "weight": "the row weight"}
+        for name, feature in self.features.items():
+            if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+                raise ValueError(
+                    f"features: {name!r} is not an identifier. Name it with letters, digits and '_', "
+                    f"and add `column: {name}`"
+                )
+            for suffix in ("", *_COMPANIONS.get(feature.type, ())):
+                taken = (name + suffix).lower()
+                if taken in owners:
+                    raise ValueError(
+                        f"features.{name}: the name {name + suffix!r} is taken by {owners[taken]}. "
+                        "Rename the feature, and give its source column as `column`"
+                    )
+                owners[taken] = f"features.{name}"
+        return self
+
+    @model_validator(mode="after")
+    def _one_transform(self) -> Self:
+        inputs = {name: each for name, each in self.features.items() if not isinstance(each, Keep)}
+        if self.transform.preprocessing_fn and inputs:
+            raise ValueError("a `transform.preprocessing_fn` replaces `features`; only `keep` ones may stay")
+        if not self.transform.preprocessing_fn and not inputs:
+            raise ValueError("give `features` (other than `keep`), or a `transform.preprocessing_fn`")
+        if self.transform.schema_file and not self.transform.preprocessing_fn:
+            raise ValueError("`transform.schema` needs a `transform.preprocessing_fn`")
+        for name, feature in inputs.items():
+            if self.label and (feature.column or name).casefold() == self.label.column.casefold():
+                raise ValueError(f"features.{name} is the label column; remove it, or make it `keep`")
+        return self
+
+    @model_validator(mode="after")
+    def _fits_the_task(self) -> Self:
+        if self.label:
+            known = METRICS[self.label.task]
+            for rule in self.gate or []:
+                if rule.metric not in known:
+                    raise ValueError(
+                        f"gate: a {self.label.task} model has no metric {rule.metric!r}; "
+                        f"use one of {', '.join(known)}"
+                    )
+            if self.label.task == "regression" and self.train.class_weight:
+                raise ValueError("train.class_weight needs classes, and the task is regression")
+        return self

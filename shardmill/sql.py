@@ -1,0 +1,33 @@
+"""An in-process DuckDB, for the parsers that it has and Arrow lacks."""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import pyarrow as pa
+
+_local = threading.local()
+
+
+def _connection() -> Any:
+    import duckdb  # a third of a second, which a cached run need not pay
+
+    if not hasattr(_local, "connection"):
+        _local.connection = duckdb.connect(config={"threads": 1, "autoinstall_known_extensions": False})
+    return _local.connection
+
+
+def first_value(query: str, parameters: Sequence[Any]) -> Any:
+    """The query's first cell, or None where DuckDB can make nothing of the input."""
+    import duckdb
+
+    try:
+        return _connection().execute(query, parameters).fetchone()[0]
+    except duckdb.InvalidInputException:
+        return None
+
+
+def evaluate(expression: str, cells: pa.Array) -> pa.Array:
+    """`expression` of each `cell`, in order."""
+    result = _connection().from_arrow(pa.table({"cell": cells})).project(expression).to_arrow_table()
+    return result.column(0).combine_chunks()

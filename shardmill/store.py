@@ -1,0 +1,138 @@
+"""The store: folders of finished work, named by a hash of what went into them."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from shardmill.errors import ShardmillError, SpecError
+from shardmill.files import PARTIAL_SUFFIX, describe_file, hash_json, read_json, remove, write_json
+from shardmill.spec.pipeline import Spec
+
+FORMAT_VERSION = 1
+RECORD = "artifact.json"
+_MARKER = "store.json"
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """A finished folder. `info` is what its stage has to say; `digest` stands for its content."""
+
+    folder: Path
+    record: dict[str, Any]
+
+    @property
+    def info(self) -> dict[str, Any]:
+        return self.record["info"]
+
+    @property
+    def digest(self) -> str:
+        return self.record["digest"]
+
+    def damage(self, checksums: bool = False) -> list[str]:
+        """What is wrong with the files, by their sizes or, more slowly, their checksums."""
+        faults = []
+        for name, expected in self.record["files"].items():
+            path = self.folder / name
+            if not path.is_file():
+                faults.append(f"{path} is missing")
+            elif (size := path.stat().st_size) != expected["bytes"]:
+                faults.append(f"{path} has {size:,} bytes, not {expected['bytes']:,}")
+            elif checksums and describe_file(path) != expected:
+                faults.append(f"{path} fails its checksum")
+        return faults
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The place of the artifact that `inputs` lead to, whether or not it has been made."""
+
+    root: Path
+    kind: str
+    inputs: dict[str, Any]
+
+    @cached_property
+    def key(self) -> str:
+        return hash_json([self.kind, self.inputs])
+
+    @property
+    def folder(self) -> Path:
+        return self.root / self.kind / self.key
+
+    def find(self) -> Artifact | None:
+        return open_artifact(self.folder)
+
+    def clear(self) -> None:
+        # The record goes first, so that a half-removed folder never looks finished.
+        (self.folder / RECORD).unlink(missing_ok=True)
+        remove(self.folder)
+
+    def fresh_folder(self) -> Path:
+        self.clear()
+        self.folder.mkdir(parents=True)
+        return self.folder
+
+    def commit(
+        self,
+        info: dict[str, Any],
+        files: dict[str, Any] | None = None,
+        digest: str | None = None,
+    ) -> Artifact:
+        """Mark the folder finished. `files` spares hashing again what is known already."""
+        files = describe_folder(self.folder) if files is None else files
+        record = {
+            "version": FORMAT_VERSION,
+            "inputs": self.inputs,
+            "digest": digest or hash_json([self.key, files]),
+            "files": files,
+            "info": info,
+        }
+        write_json(self.folder / RECORD, record)
+        return Artifact(self.folder, record)
+
+
+def open_artifact(folder: Path) -> Artifact | None:
+    record = read_json(folder / RECORD)
+    return Artifact(folder, record) if record else None
+
+
+def describe_folder(folder: Path) -> dict[str, Any]:
+    return {
+        path.relative_to(folder).as_posix(): describe_file(path)
+        for path in sorted(folder.rglob("*"))
+        if path.is_file() and path.name != RECORD and path.suffix != PARTIAL_SUFFIX
+    }
+
+
+class Store:
+    """One spec's view of a store, which several specs may share."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.root = spec.resolve(spec.store).resolve()
+        self.home = self.root / "specs" / spec.name
+        marker = read_json(self.root / _MARKER)
+        if marker and marker["version"] > FORMAT_VERSION:
+            raise ShardmillError(
+                f"The store {self.root} has format version {marker['version']}, and this Shardmill "
+                f"reads up to {FORMAT_VERSION}. Upgrade Shardmill."
+            )
+
+    def create(self) -> None:
+        try:
+            self.home.mkdir(parents=True, exist_ok=True)
+        except (PermissionError, NotADirectoryError, FileExistsError) as error:
+            raise SpecError(f"store: cannot make {self.root}: {error.strerror}.") from None
+        if not (self.root / _MARKER).exists():
+            write_json(self.root / _MARKER, {"version": FORMAT_VERSION})
+
+    def slot(self, kind: str, inputs: dict[str, Any]) -> Slot:
+        return Slot(self.root, kind, inputs)
+
+    def latest(self, kind: str) -> Path | None:
+        """The folder that the spec's last run made, or found, for a stage."""
+        key = (read_json(self.home / "latest.json") or {}).get(kind)
+        return self.root / kind / key if key else None
+
+    def set_latest(self, artifact: Artifact) -> None:
+        pointers = read_json(self.home / "latest.json") or {}
+        write_json(self.home / "latest.json", {**pointers, artifact.folder.parent.name: artifact.folder.name})

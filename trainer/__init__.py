@@ -1,0 +1,1 @@
+"""Models, the training loop, evaluation and export. Private; installed as `shardmill._trainer`."""
