@@ -150,7 +150,9 @@ def _split_cells(
             use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(len(layout.names))))
         ),
         arrow_csv.ParseOptions(
-            layout.delimiter, newlines_in_values=bool(spans.opens.size), invalid_row_handler=set_aside
+            delimiter=layout.delimiter,
+            newlines_in_values=bool(spans.opens.size),
+            invalid_row_handler=set_aside,
         ),
         arrow_csv.ConvertOptions(
             check_utf8=False,
