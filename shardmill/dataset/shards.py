@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 import xxhash
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from shardmill.dataset.columns import Column, Packed
 from shardmill.dataset.layouts import Layout
@@ -53,16 +53,18 @@ class Manifest(BaseModel):
     @classmethod
     def load(cls, folder: Path) -> "Manifest":
         document = read_json(folder / MANIFEST)
-        if not isinstance(document, dict) or "splits" not in document:
+        version = document.get("version") if isinstance(document, dict) and "splits" in document else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
             raise ShardmillError(
-                f"{folder} is not a finished Shardmill dataset: it has no readable {MANIFEST}."
-            )
-        if document["version"] > FORMAT_VERSION:
-            raise ShardmillError(
-                f"{folder} has dataset format {document['version']}, and this Shardmill reads up to "
+                f"{folder} has dataset format {version}, and this Shardmill reads up to "
                 f"{FORMAT_VERSION}. Upgrade Shardmill."
             )
-        return cls.model_validate(document)
+        try:
+            return cls.model_validate(document)
+        except ValidationError:
+            raise ShardmillError(
+                f"{folder} is not a finished Shardmill dataset: it has no readable {MANIFEST}."
+            ) from None
 
 
 def rows_per_block(row_bytes: float) -> int:
@@ -106,9 +108,11 @@ def read_indexes(folder: Path, shards: Sequence[Shard]) -> tuple[np.ndarray, np.
         path = folder / shard.index
         if not path.is_file() or not (folder / shard.path).is_file():
             raise damaged(folder / shard.path, "or its index is missing")
-        indexes.append(np.fromfile(path, INDEX))
-        if indexes[-1]["rows"].sum() != shard.rows:
+        index = np.fromfile(path, INDEX)
+        end_to_end = np.array_equal(np.cumsum(index["bytes"]), index["offset"] + index["bytes"])
+        if not end_to_end or (index["rows"].sum(), index["bytes"].sum()) != (shard.rows, shard.bytes):
             raise damaged(path, "does not match the manifest")
+        indexes.append(index)
     return np.concatenate([np.empty(0, INDEX), *indexes]), np.repeat(
         np.arange(len(shards)), list(map(len, indexes))
     )
