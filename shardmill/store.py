@@ -110,6 +110,7 @@ class Store:
     def __init__(self, spec: Spec) -> None:
         self.root = spec.resolve(spec.store).resolve()
         self.home = self.root / "specs" / spec.name
+        self.scratch = self.home / "scratch"
         marker = read_json(self.root / _MARKER)
         if marker and marker["version"] > FORMAT_VERSION:
             raise ShardmillError(

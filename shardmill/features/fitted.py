@@ -62,6 +62,7 @@ class UserTransform(_Record):
 
     raw_schema: str
     list_inputs: tuple[str, ...]
+    serving_inputs: tuple[str, ...]
     label_output: str | None
     weight_output: str | None
 

@@ -1,0 +1,148 @@
+"""Materialize: each partition's typed rows, transformed, as TFRecord shards."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill import progress
+from shardmill.dataset.columns import Column, Packed, pack, stored_columns
+from shardmill.dataset.layouts import make_layout
+from shardmill.dataset.shards import index_path, rows_per_block, write_shard
+from shardmill.errors import DataError
+from shardmill.features.encoding import Encoder
+from shardmill.features.fitted import Fitted
+from shardmill.files import describe_file
+from shardmill.limits import MIB
+from shardmill.spec.pipeline import DatasetSpec, Spec
+from shardmill.spec.sources import SPLITS
+from shardmill.store import Artifact
+from shardmill.tasks import MaterializeTask
+
+from .chunks import read_chunk
+from .runner import map_in_beam
+
+# Padding can make a chunk far larger than it was, so it is transformed in parts of this size at most.
+_PART_BYTES = 32 * MIB
+
+
+@dataclass(frozen=True)
+class _Shard:
+    path: Path
+    split: str
+    ranges: tuple[tuple[Path, int, int], ...]  # chunk, first row, rows
+    row_bytes: float
+
+    @property
+    def rows(self) -> int:
+        return sum(count for _, _, count in self.ranges)
+
+
+def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]) -> None:
+    columns = stored_columns(Fitted.load(analyzed.folder).columns, spec.dataset.float_dtype)
+    plans = [list(_plan(task, spec.dataset, columns)) for task in tasks]
+    shards = [shard for plan in plans for shard in plan]
+    work = functools.partial(
+        _write, analyzed.folder, analyzed.digest, spec.dataset, sum(each.rows for each in shards)
+    )
+    results = iter(map_in_beam(spec, "WriteShards", work, shards))
+    for task, plan in zip(tasks, plans, strict=True):
+        written = list(itertools.islice(results, len(plan)))
+        files = {name: entry for _, described in written for name, entry in described.items()}
+        task.slot.commit({"shards": [info for info, _ in written]}, files)
+
+
+def _plan(task: MaterializeTask, dataset: DatasetSpec, columns: Sequence[Column]) -> Iterator[_Shard]:
+    """Shards of equal row counts."""
+    folder = task.slot.fresh_folder()
+    for split in SPLITS:
+        chunks = [chunk for chunk in task.ingested.info["chunks"] if chunk["split"] == split]
+        edges = np.cumsum([0, *(chunk["rows"] for chunk in chunks)]).tolist()
+        if not (rows := edges[-1]):
+            continue
+        row_bytes = (
+            sum(each.row_bytes for each in columns) + sum(each["string_bytes"] for each in chunks) / rows
+        )
+        # An Example spends a name and about ten bytes of framing on each column.
+        framing = 16 + sum(len(each.name) + 10 for each in columns) if dataset.layout == "rows" else 0
+        count = min(
+            rows,
+            dataset.shards_per_partition or int(np.ceil(rows * (row_bytes + framing) / dataset.shard_size)),
+        )
+        for number in range(count):
+            begin, end = rows * number // count, rows * (number + 1) // count
+            ranges = tuple(
+                (
+                    task.ingested.folder / chunk["file"],
+                    max(begin, low) - low,
+                    min(end, high) - max(begin, low),
+                )
+                for chunk, low, high in zip(chunks, edges, edges[1:], strict=False)
+                if low < end and high > begin
+            )
+            yield _Shard(folder / f"{split}-{number:05}.tfrecord", split, ranges, row_bytes)
+
+
+@functools.lru_cache(maxsize=1)
+def _load(folder: Path, digest: str) -> tuple[Fitted, Callable[[pa.RecordBatch], dict[str, np.ndarray]]]:
+    """Once for all of a process's shards. `digest` tells a refit in the same folder from the last."""
+    fitted = Fitted.load(folder)
+    if fitted.user is None:
+        return fitted, Encoder(fitted, folder)
+    from .user_outputs import UserEncoder  # imports TensorFlow
+
+    return fitted, UserEncoder(fitted, folder)
+
+
+def _write(
+    folder: Path, digest: str, dataset: DatasetSpec, all_rows: int, shard: _Shard
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    fitted, encode = _load(folder, digest)
+    columns = stored_columns(fitted.columns, dataset.float_dtype)
+    layout, block_rows = make_layout(dataset.layout, columns), rows_per_block(shard.row_bytes)
+    part_rows = block_rows * max(1, int(_PART_BYTES / shard.row_bytes / block_rows))
+    class_rows = np.zeros(len(fitted.label.classes) if fitted.label else 0, np.int64)
+
+    def parts() -> Iterator[Packed]:
+        for path, first, count in shard.ranges:
+            chunk = read_chunk(path).slice(first, count)
+            for start in range(0, count, part_rows):
+                rows = chunk.slice(start, part_rows)
+                arrays = encode(rows)
+                _check_finite(arrays, columns)
+                if class_rows.size:
+                    class_rows[:] += np.bincount(arrays["label"], minlength=class_rows.size)
+                yield pack(layout.groups, arrays)
+                progress.emit(progress.Advance(rows.num_rows, rows.num_rows / all_rows))
+
+    described = write_shard(shard.path, layout, parts(), block_rows)
+    index = index_path(shard.path)
+    info = {
+        "split": shard.split,
+        "file": shard.path.name,
+        "rows": shard.rows,
+        "class_rows": class_rows.tolist(),
+    }
+    return info, {shard.path.name: described, index.name: describe_file(index)}
+
+
+def _check_finite(arrays: dict[str, np.ndarray], columns: Sequence[Column]) -> None:
+    for column in columns:
+        if column.role == "number" and column.dtype == "float32":
+            values = arrays[column.name]
+            largest = float(np.maximum(values.max(), -values.min()))
+            if not largest <= float(np.finfo(column.stored).max):
+                halved = column.stored == "float16" and np.isfinite(largest)
+                fix = (
+                    "Scale it, or use `dataset.float_dtype: float32`"
+                    if halved
+                    else "Check its values and its transform"
+                )
+                raise DataError(
+                    f"{column.name} reaches {largest:g} after the transform, which {column.stored} cannot hold as a finite number. {fix}."
+                )

@@ -1,0 +1,139 @@
+"""Apply a user's fitted `preprocessing_fn` to typed rows, and lay its outputs out as columns."""
+
+import functools
+import threading
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+import tensorflow_transform as tft
+from tfx_bsl.tfxio import tf_example_record
+
+from shardmill.errors import DataError, ShardmillError
+from shardmill.features.encoding import encode_others, pad
+from shardmill.features.fitted import Fitted, transform_folder
+from shardmill.reading.cells import Habits, plain
+from shardmill.reading.lists import lengths_of, offsets_of
+from shardmill.reading.numbers import to_numbers
+from shardmill.reading.tfx_schema import INPUT_PREFIX, parse_schema
+from shardmill.reading.tokens import to_tokens
+from shardmill.reading.typed_rows import is_missing
+
+_LOADING = threading.Lock()  # TensorFlow's loader is not thread-safe
+
+
+def example_reader(raw_schema: str) -> Any:
+    """What TFX itself uses to turn this schema's columns into tensors."""
+    return tf_example_record.TFExampleBeamRecord("inmem", ["shardmill"], parse_schema(raw_schema))
+
+
+def as_examples(rows: pa.RecordBatch, schema: pa.Schema) -> pa.RecordBatch:
+    """Typed rows as TFX would have decoded them from tf.Examples: lists, and null where there is none."""
+    columns = []
+    for field in schema:
+        lists = rows[INPUT_PREFIX + field.name]
+        lengths, values = lengths_of(lists), plain(lists.flatten()).cast(field.type.value_type, safe=False)
+        columns.append(
+            pa.LargeListArray.from_arrays(offsets_of(lengths), values, mask=pa.array(lengths == 0))
+        )
+    return pa.record_batch(columns, schema)
+
+
+class UserGraph:
+    def __init__(self, folder: Path, raw_schema: str) -> None:
+        reader = example_reader(raw_schema)
+        self._schema, self._adapter = reader.ArrowSchema(), reader.TensorAdapter()
+        with _LOADING:
+            self._loaded = tf.saved_model.load(
+                tft.TFTransformOutput(str(transform_folder(folder))).transform_savedmodel_dir
+            )
+
+    def __call__(self, rows: pa.RecordBatch) -> dict[str, Any]:
+        try:
+            return self._loaded.transform_fn(self._adapter.ToBatchTensors(as_examples(rows, self._schema)))
+        except tf.errors.OpError as error:
+            raise ShardmillError(f"The preprocessing_fn failed on the data: {op_message(error)}") from error
+
+
+@functools.lru_cache(maxsize=1)
+def shared_graph(folder: Path, raw_schema: str, written: int) -> UserGraph:
+    """One load for all of a process's tasks. `written` tells a refit in the same folder from the last."""
+    return UserGraph(folder, raw_schema)
+
+
+def load_graph(folder: Path, raw_schema: str) -> UserGraph:
+    return shared_graph(folder, raw_schema, transform_folder(folder).stat().st_mtime_ns)
+
+
+def op_message(error: BaseException) -> str:
+    """TensorFlow's complaint without the graph's stack trace around it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    marks = [n for n, line in enumerate(lines) if "[[{{node" in line and n]
+    return lines[marks[0] - 1] if marks else lines[-1] if lines else type(error).__name__
+
+
+def flat_values(tensor: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+    """A sparse or ragged output's values, and how many each row has."""
+    if isinstance(tensor, tf.SparseTensor) and tensor.shape.rank == 2:
+        tensor = tf.sparse.reorder(tensor)
+        return tensor.values.numpy(), np.bincount(
+            tensor.indices.numpy()[:, 0], minlength=int(tensor.dense_shape[0])
+        )
+    if isinstance(tensor, tf.RaggedTensor) and tensor.shape.rank == 2:
+        return tensor.values.numpy(), tensor.row_lengths().numpy()
+    raise ShardmillError(
+        f"The preprocessing_fn's output {name!r} is sparse in more than one dimension; make it dense."
+    )
+
+
+def single_values(tensor: Any, name: str, numeric: bool) -> pa.Array:
+    """An output that serves as the label or the weight, typed as a source column would be."""
+    if isinstance(tensor, tf.Tensor):
+        values, one_each = tensor.numpy().ravel(), tensor.shape[1:].num_elements() == 1
+    else:
+        values, lengths = flat_values(tensor, name)
+        one_each = bool((lengths == 1).all())
+    cells = pa.array(values)
+    if cells.type == pa.binary() and not numeric:
+        cells = cells.cast(pa.string())
+    bad = np.zeros(1, bool)
+    if numeric:
+        numbers, bad = to_numbers(cells, Habits())
+    typed = pa.array(numbers) if numeric else to_tokens(cells, Habits(), as_class=True)
+    if not one_each or bad.any() or is_missing(typed).any():
+        raise DataError(
+            f"The preprocessing_fn's output {name!r} must have exactly one usable value for each row."
+        )
+    return typed
+
+
+class UserEncoder:
+    """Typed rows to the dataset's columns."""
+
+    def __init__(self, fitted: Fitted, folder: Path) -> None:
+        assert fitted.user is not None
+        self._fitted, self._user = fitted, fitted.user
+        self._graph = load_graph(folder, fitted.user.raw_schema)
+
+    def __call__(self, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
+        tensors, label = self._graph(rows), self._fitted.label
+        cells = dict(zip(rows.schema.names, rows.columns, strict=True))
+        if label and (name := self._user.label_output):
+            cells["label"] = single_values(
+                tensors.pop(name), name, not label.classes or label.above is not None
+            )
+        if name := self._user.weight_output:
+            cells["weight"] = single_values(tensors.pop(name), name, numeric=True)
+        outputs = {}
+        for column in self._fitted.columns:
+            if column.name in tensors and column.sparse:
+                values, lengths = flat_values(tensors[column.name], column.name)
+                filler = b"" if column.is_string else column.first_id
+                outputs[column.name], outputs[f"{column.name}_mask"] = pad(
+                    values, lengths, column.shape[0], filler
+                )
+            elif column.name in tensors:
+                outputs[column.name] = tensors[column.name].numpy()
+        return outputs | encode_others(self._fitted, cells)

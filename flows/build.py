@@ -1,0 +1,251 @@
+"""The seven stages as plain functions: find each one's artifact in the store, or have it made."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from filelock import FileLock, Timeout
+
+from shardmill import progress
+from shardmill.errors import DataError, SpecError
+from shardmill.features.fitted import transform_folder
+from shardmill.hooks import hook_file
+from shardmill.spec.pipeline import STAGES, Spec, Stage
+from shardmill.store import Artifact, Slot, Store
+from shardmill.tasks import MaterializeTask
+
+from . import keys
+from .planning import IngestPlan, check_columns, plan_ingest
+from .publishing import MODEL, Published, check_gate
+from .validation import REJECTS, count_rows, validate
+
+
+class Executor(Protocol):
+    def __call__(self, function: str, *arguments: Any) -> None:
+        """Call `module:name`, a module of `shardmill`. By name, so that the caller need not import it."""
+
+
+@dataclass(frozen=True)
+class StageResult:
+    ran: bool
+    detail: str = ""
+    counts: dict[str, int] = field(default_factory=dict)
+
+
+@contextmanager
+def holding(lock: FileLock, message: str) -> Iterator[None]:
+    """The operating system frees the lock when its holder dies, so a dead run blocks nothing."""
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        progress.emit(progress.Note(message, warning=True))
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+class Build:
+    """One run of a spec. `summary` gathers the keys of the JSON summary as the stages reach them."""
+
+    def __init__(
+        self, spec: Spec, execute: Executor, until: Stage | None = None, force: Stage | None = None
+    ) -> None:
+        self.spec, self.store, self._execute = spec, Store(spec), execute
+        self.artifacts: dict[str, Artifact] = {}
+        self.summary: dict[str, Any] = {}
+        self._asked = until or spec.until
+        self._forced = set(STAGES[STAGES.index(force) :]) if force else set()
+        self._plan = IngestPlan([], None)
+        self._ingested: list[Artifact] = []
+        self._check_request(force)
+        self.store.create()
+
+    def _check_request(self, force: Stage | None) -> None:
+        if self._asked and self._asked not in STAGES[:4] and (lack := self._untrainable()):
+            raise SpecError(f"Cannot run until {self._asked}: {lack}, or stop at materialize.")
+        if force and force not in self.stages:
+            raise SpecError(f"Cannot force {force}: this run ends at {self.stages[-1]}.")
+        for hook in filter(None, (self.spec.transform.preprocessing_fn, self.spec.model.build)):
+            hook_file(self.spec, hook)
+
+    def _untrainable(self) -> str | None:
+        splits = {source.split for source in self.spec.sources}
+        if not self.spec.label:
+            return "the spec has no label. Add `label`"
+        if "eval" not in splits and not (None in splits and self.spec.split.eval):
+            return "no rows go to the eval split. Give a source `split: eval`, or no `split` and set `split.eval`"
+        return None
+
+    @property
+    def stages(self) -> tuple[Stage, ...]:
+        last = self._asked or ("materialize" if self._untrainable() else "publish")
+        return STAGES[: STAGES.index(last) + 1]
+
+    def run_stage(self, stage: Stage) -> StageResult:
+        return getattr(self, f"_{stage}")()
+
+    def has_new_data(self) -> bool:
+        return "ingest" in self._forced or not all(
+            task.slot.find() for task in plan_ingest(self.spec, self.store).tasks
+        )
+
+    def _ensure(
+        self, stage: Stage, slots: Sequence[Slot], make: Callable[[set[str]], None]
+    ) -> tuple[list[Artifact], set[str]]:
+        """The slots' artifacts, and the keys of those that `make` had to be called for."""
+        unique = {slot.key: slot for slot in slots}
+        found = {} if stage in self._forced else {key: slot.find() for key, slot in unique.items()}
+        missing = {key for key in unique if not (artifact := found.get(key)) or artifact.damage()}
+        if missing:
+            # Specs that share a store may want the same artifact at once.
+            name = slots[0].kind if slots[0].kind in ("ingest", "shards") else slots[0].key
+            with holding(
+                FileLock(self.store.root / "locks" / name), "Waiting for another run that shares this store."
+            ):
+                missing = {key for key in missing if self._must_make(stage, unique[key])}
+                if stage != "materialize":  # whose second call assembles the dataset
+                    self._forced.discard(stage)  # so that a retry keeps finished work
+                if missing:
+                    make(missing)
+            found |= {
+                key: slot.find() for key, slot in unique.items() if key in missing or not found.get(key)
+            }
+        return [artifact for slot in slots if (artifact := found[slot.key])], missing
+
+    def _must_make(self, stage: Stage, slot: Slot) -> bool:
+        artifact = slot.find()
+        faults = artifact.damage() if artifact else []
+        if faults:
+            progress.emit(progress.Note(f"{faults[0]}; rebuilding it.", warning=True))
+        if faults or stage in self._forced:
+            slot.clear()
+        return bool(faults) or stage in self._forced or not artifact
+
+    def _ensure_one(
+        self, stage: Stage, inputs: keys.Inputs, make: Callable[[Slot], None]
+    ) -> tuple[Artifact, bool]:
+        slot = self.store.slot(stage, inputs)
+        (artifact,), made = self._ensure(stage, [slot], lambda _: make(slot))
+        self.artifacts[stage] = artifact
+        self.store.set_latest(artifact)
+        return artifact, bool(made)
+
+    def _ingest(self) -> StageResult:
+        self._plan = plan_ingest(self.spec, self.store)
+        tasks = {task.slot.key: task for task in self._plan.tasks}
+
+        def make(missing: set[str]) -> None:
+            new = [task for key, task in tasks.items() if key in missing]
+            check_columns(new, all_new=len(new) == len(tasks))
+            self._execute("_beam_jobs.ingest:ingest", self.spec, new)
+
+        slots = [task.slot for task in self._plan.tasks]
+        self._ingested, made = self._ensure("ingest", slots, make)
+        rows = self.summary["rows"] = count_rows(self._ingested)
+        return _per_partition(slots, made, f"{rows['read']:,} rows")
+
+    def _validate(self) -> StageResult:
+        named = [
+            (task.partition.name, each) for task, each in zip(self._plan.tasks, self._ingested, strict=True)
+        ]
+        inputs = keys.validate(self.spec, named)
+        artifact, ran = self._ensure_one("validate", inputs, lambda slot: validate(self.spec, slot, named))
+        rows = self.summary["rows"]
+        self.summary["rejected"] = str(artifact.folder / REJECTS)
+        if refusal := artifact.info["refusal"]:
+            raise DataError(
+                refusal
+                + (f" All rejected rows are in {self.summary['rejected']}" if rows["rejected"] else "")
+            )
+        return StageResult(
+            ran, ", ".join(f"{count:,} {kind}" for kind, count in rows.items() if count and kind != "read")
+        )
+
+    def _analyze(self) -> StageResult:
+        schema = self._plan.raw_schema
+        artifact, ran = self._ensure_one(
+            "analyze",
+            keys.analyze(self.spec, self._ingested, schema),
+            lambda slot: self._execute("_beam_jobs.analyze:analyze", self.spec, slot, self._ingested, schema),
+        )
+        self.summary["transform"] = str(transform_folder(artifact.folder))
+        return StageResult(ran, f"{artifact.info['columns']:,} columns")
+
+    def _materialize(self) -> StageResult:
+        analyzed = self.artifacts["analyze"]
+        slots = [self.store.slot("shards", keys.shards(self.spec, each, analyzed)) for each in self._ingested]
+        tasks = {
+            slot.key: MaterializeTask(each, slot) for each, slot in zip(self._ingested, slots, strict=True)
+        }
+
+        def make(missing: set[str]) -> None:
+            new = [task for key, task in tasks.items() if key in missing]
+            self._execute("_beam_jobs.materialize:materialize", self.spec, analyzed, new)
+
+        def assemble(slot: Slot) -> None:
+            from .assembly import assemble_dataset
+
+            assemble_dataset(self.spec, slot, analyzed, shards)
+
+        shards, made = self._ensure("materialize", slots, make)
+        dataset, assembled = self._ensure_one("materialize", keys.materialize(shards), assemble)
+        self.summary["dataset"] = str(dataset.folder)
+        size = f"{dataset.info['bytes'] / 2**20:,.1f} MiB in {_plural(dataset.info['shards'], 'shard')}"
+        result = _per_partition(slots, made, size)
+        return StageResult(result.ran or assembled, result.detail, result.counts)
+
+    def _train(self) -> StageResult:
+        if not (rows := self.summary["rows"])["eval"]:
+            raise DataError(
+                f"None of the {rows['read']:,} rows is in the eval split, which training needs. "
+                "Raise `split.eval`, or stop with `--until materialize`."
+            )
+        upstream = self.artifacts["analyze"], self.artifacts["materialize"]
+        artifact, ran = self._ensure_one(
+            "train",
+            keys.train(self.spec, upstream[1]),
+            lambda slot: self._execute("_trainer.stages:train", self.spec, slot, *upstream),
+        )
+        info = artifact.info
+        self.summary |= {"training": str(artifact.folder), "device": info["device"]}
+        early = f", stopped early (best: {info['best_epoch']})" if info["stopped_early"] else ""
+        return StageResult(ran, f"{_plural(info['epochs'], 'epoch')} on {info['device']}{early}")
+
+    def _evaluate(self) -> StageResult:
+        upstream = [self.artifacts[stage] for stage in ("analyze", "materialize", "train")]
+        artifact, ran = self._ensure_one(
+            "evaluate",
+            keys.evaluate(upstream[2]),
+            lambda slot: self._execute("_trainer.stages:evaluate", self.spec, slot, *upstream),
+        )
+        self.summary["model"] = str(artifact.folder / MODEL)
+        self.summary |= {
+            key: artifact.info[key] for key in ("metrics", "test_metrics") if key in artifact.info
+        }
+        metrics = artifact.info["metrics"]
+        headline = next(name for name in ("auc", "accuracy", "rmse") if name in metrics)
+        return StageResult(ran, f"{headline} {metrics[headline]:.4g}")
+
+    def _publish(self) -> StageResult:
+        published, evaluated = Published(self.store), self.artifacts["evaluate"]
+        check_gate(self.spec, evaluated)
+        if ran := "publish" in self._forced or not published.holds(evaluated):
+            published.publish(evaluated)
+        folder = published.folder()
+        assert folder is not None
+        self.summary["published_model"] = str(folder)
+        return StageResult(ran, f"version {folder.name}")
+
+
+def _per_partition(slots: Sequence[Slot], made: set[str], what: str) -> StageResult:
+    ran = sum(slot.key in made for slot in slots)
+    reused = f", {len(slots) - ran:,} cached" if 0 < ran < len(slots) else ""
+    counts = {"partitions_ran": ran, "partitions_cached": len(slots) - ran}
+    return StageResult(bool(ran), f"{what} from {_plural(len(slots), 'partition')}{reused}", counts)
+
+
+def _plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,117 @@
+"""What each stage's result depends on. An artifact's key is the hash of these inputs."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import asdict
+from importlib import metadata
+from typing import Any
+
+from shardmill.files import hash_file, hash_json
+from shardmill.hooks import hook_file
+from shardmill.reading.fields import Reading
+from shardmill.sources.base import Partition, Source
+from shardmill.spec.base import Section
+from shardmill.spec.pipeline import Spec
+from shardmill.store import Artifact
+
+Inputs = dict[str, Any]
+
+# Raise a stage's number whenever a change to our code can change what it makes.
+_CODE = {
+    "ingest": (1, "pyarrow", "pandas", "duckdb", "charset-normalizer"),
+    "validate": (1,),
+    "analyze": (1, "numpy", "tensorflow", "tensorflow-transform"),
+    "shards": (1, "numpy", "tfx-bsl"),
+    "materialize": (1,),
+    "train": (1, "keras", "tensorflow"),
+    "evaluate": (1, "keras", "tensorflow"),
+}
+
+
+@functools.cache
+def _code(stage: str) -> dict[str, Any]:
+    version, *libraries = _CODE[stage]
+    return {"shardmill": version, **{name: metadata.version(str(name)) for name in libraries}}
+
+
+def _section(section: Section | None, *left_out: str) -> Any:
+    """Without keys at their defaults, so that a new key in a later version changes nothing."""
+    return section and section.model_dump(
+        mode="json", by_alias=True, exclude_defaults=True, exclude=set(left_out)
+    )
+
+
+def _hook(spec: Spec, hook: str | None) -> Any:
+    return hook and {"function": hook.rpartition(":")[2], "file": hash_file(hook_file(spec, hook))}
+
+
+def reading_inputs(source: Source, reading: Reading) -> Inputs:
+    """The part that all of a source's partitions share."""
+    fields = {
+        field.name: {key: value for key, value in asdict(field).items() if value} for field in reading.fields
+    }
+    return {
+        "code": _code("ingest"),
+        "reader": type(source).__name__,
+        "source": _section(source.spec, "path", "format", "split", "constants"),
+        "fields": fields,
+        "split": {key: value for key, value in asdict(reading).items() if key != "fields" and value},
+    }
+
+
+def ingest(reading_hash: str, partition: Partition) -> Inputs:
+    return {"reading": reading_hash, "content": partition.fingerprint, "values": partition.values}
+
+
+def _digests(artifacts: Sequence[Artifact]) -> str:
+    return hash_json([artifact.digest for artifact in artifacts])
+
+
+def validate(spec: Spec, partitions: Sequence[tuple[str, Artifact]]) -> Inputs:
+    return {
+        "code": _code("validate"),
+        "data": _digests([artifact for _, artifact in partitions]),
+        # The rejects file names them; other partitions may move freely.
+        "partitions with rejects": [name for name, artifact in partitions if artifact.info["rejects"]],
+        "checks": _section(spec.checks),
+    }
+
+
+def analyze(spec: Spec, ingested: Sequence[Artifact], raw_schema: str | None) -> Inputs:
+    return {
+        "code": _code("analyze"),
+        "data": _digests(ingested),
+        "features": {name: _section(feature, "column") for name, feature in spec.features.items()},
+        "order of features": list(spec.features),
+        "label": _section(spec.label),
+        "transform": {
+            "preprocessing_fn": _hook(spec, spec.transform.preprocessing_fn),
+            "schema": raw_schema and hash_json(raw_schema),
+        },
+    }
+
+
+def shards(spec: Spec, ingested: Artifact, analyzed: Artifact) -> Inputs:
+    return {
+        "code": _code("shards"),
+        "data": ingested.digest,
+        "transform": analyzed.digest,
+        "dataset": _section(spec.dataset),
+    }
+
+
+def materialize(shard_artifacts: Sequence[Artifact]) -> Inputs:
+    return {"code": _code("materialize"), "shards": _digests(shard_artifacts)}
+
+
+def train(spec: Spec, dataset: Artifact) -> Inputs:
+    return {
+        "code": _code("train"),
+        "dataset": dataset.digest,
+        "model": {**_section(spec.model), "build": _hook(spec, spec.model.build)},
+        "train": _section(spec.train, "checkpoint_every"),
+    }
+
+
+def evaluate(trained: Artifact) -> Inputs:
+    return {"code": _code("evaluate"), "weights": trained.digest}

@@ -1,0 +1,71 @@
+"""List a spec's partitions, and check cheaply that they can be read before any work starts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardmill.errors import DataError, SpecError
+from shardmill.files import hash_json
+from shardmill.fingerprints import Fingerprints
+from shardmill.reading.fields import plan_reading, spec_fields
+from shardmill.sources.registry import open_source
+from shardmill.spec.pipeline import Spec
+from shardmill.store import Store
+from shardmill.tasks import IngestTask
+
+from . import keys
+
+
+@dataclass(frozen=True)
+class IngestPlan:
+    tasks: list[IngestTask]
+    raw_schema: str | None  # of a user's preprocessing_fn
+
+
+def plan_ingest(spec: Spec, store: Store) -> IngestPlan:
+    fingerprints = Fingerprints(store.home / "fingerprints.json")
+    fields, raw_schema = spec_fields(spec), None
+    if spec.transform.preprocessing_fn:
+        from shardmill.reading import tfx_schema
+
+        first = open_source(spec.sources[0], spec.folder)
+        raw_schema = tfx_schema.schema_text(spec, first, first.partitions(fingerprints)[0])
+        fields += tfx_schema.input_fields(raw_schema)
+    tasks = []
+    for source_spec in spec.sources:
+        reading = plan_reading(spec, fields, source_spec.split)
+        source = open_source(source_spec, spec.folder, reading.columns)
+        shared = hash_json(keys.reading_inputs(source, reading))
+        for partition in source.partitions(fingerprints):
+            tasks.append(
+                IngestTask(source, partition, reading, store.slot("ingest", keys.ingest(shared, partition)))
+            )
+    fingerprints.save()
+    _check_listed_once(tasks)
+    return IngestPlan(tasks, raw_schema)
+
+
+def _check_listed_once(tasks: Sequence[IngestTask]) -> None:
+    seen = set()
+    for task in tasks:
+        if task.partition.name in seen:
+            raise SpecError(
+                f"sources: {task.partition.name} is matched twice, so its rows would count twice or "
+                "stand in two splits. Narrow one `path`."
+            )
+        seen.add(task.partition.name)
+
+
+def check_columns(new: Sequence[IngestTask], all_new: bool) -> None:
+    """A column that no partition has is a mistake in the spec; one that only some lack is bad data."""
+    from shardmill.reading.typed_rows import MissingColumnError, PartitionReader
+
+    missing, readable = None, not all_new
+    for task in new:
+        try:
+            readable |= not PartitionReader(task.source, task.partition, task.reading).is_empty
+        except MissingColumnError as error:
+            missing = missing or error
+        if missing and readable:
+            break
+    if missing:
+        raise (DataError if readable else SpecError)(str(missing))

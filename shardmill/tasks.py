@@ -1,0 +1,21 @@
+"""What the flow hands to the Beam jobs, without importing Beam."""
+
+from dataclasses import dataclass
+
+from shardmill.reading.fields import Reading
+from shardmill.sources.base import Partition, Source
+from shardmill.store import Artifact, Slot
+
+
+@dataclass(frozen=True)
+class IngestTask:
+    source: Source
+    partition: Partition
+    reading: Reading
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class MaterializeTask:
+    ingested: Artifact
+    slot: Slot
