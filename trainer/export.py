@@ -1,0 +1,87 @@
+"""The SavedModel: raw values in, through the transform and the model, predictions out."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shardmill.dataset.columns import Column
+from shardmill.dataset.tf_input import tensor_dtype
+from shardmill.features.fitted import Fitted
+
+from .outputs import predictions, scores
+from .serving_inputs import load_transform
+
+
+def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> None:
+    """`source` is the tf.Transform folder."""
+    label, transform = fitted.label, load_transform(fitted, source)
+    assert label is not None
+    signature: dict[str, tf.TensorSpec] = {}
+    for name, each in transform.inputs.items():
+        signature |= each.signature(name)
+
+    @tf.function(input_signature=[signature])
+    def serve(request: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        raw = {name: each.read(name, request) for name, each in transform.inputs.items()}
+        features = _as_stored(transform(raw, _row_count(raw)), fitted.columns)
+        return predictions(label, scores(model, label, features))
+
+    # The Keras model itself stays out, so that loading needs neither Keras nor the user's code.
+    module = tf.Module()
+    module.transform = transform.saved
+    module.weights = [variable.value for variable in model.variables]
+    module.tables = [
+        each
+        for each in tf.train.TrackableView(model).descendants()
+        if isinstance(each, tf.saved_model.experimental.TrackableResource)
+    ]
+    tf.saved_model.save(module, str(target), signatures={"serving_default": serve})
+
+
+def _row_count(raw: Mapping[str, Any]) -> tf.Tensor:
+    counts = tf.stack(
+        [
+            each.nrows() if isinstance(each, tf.RaggedTensor) else tf.size(each, tf.int64)
+            for each in raw.values()
+        ]
+    )
+    message = f"Every input must have the same number of rows. For {', '.join(raw)} they are"
+    with tf.control_dependencies(
+        [tf.Assert(tf.reduce_all(counts == counts[0]), [message, counts], len(raw))]
+    ):
+        return tf.identity(counts[0])
+
+
+def _as_stored(outputs: Mapping[str, Any], columns: Sequence[Column]) -> dict[str, tf.Tensor]:
+    """The transform's outputs exactly as the trainer read them from the shards."""
+    tensors, features = dict(outputs), {}
+    for column in columns:
+        if column.is_input and column.sparse and column.role != "mask":
+            tensors[column.name], tensors[f"{column.name}_mask"] = _padded(
+                outputs[column.name], column.shape[0]
+            )
+    for column in columns:
+        if column.is_input:
+            values = tf.reshape(tensors[column.name], [-1, *column.shape])
+            if column.stored == "float16":
+                values = _rounded_to_half(values)
+            features[column.name] = tf.cast(values, tensor_dtype(column))
+    return features
+
+
+def _rounded_to_half(values: tf.Tensor) -> tf.Tensor:
+    # Clipping keeps an outlier finite, and stops the graph optimizer from cancelling the two casts.
+    halves = tf.cast(tf.clip_by_value(values, tf.float16.min, tf.float16.max), tf.float16)
+    return tf.cast(halves, tf.float32)
+
+
+def _padded(lists: Any, width: int) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each row's values moved to the left and padded or cut to `width`, and the mask of the real ones."""
+    if isinstance(lists, tf.SparseTensor):
+        lists = tf.sparse.reorder(lists)
+        lists = tf.RaggedTensor.from_value_rowids(lists.values, lists.indices[:, 0], lists.dense_shape[0])
+    lists = lists.merge_dims(1, -1)
+    return lists.to_tensor(shape=[None, width]), tf.sequence_mask(lists.row_lengths(), width)

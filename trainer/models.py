@@ -1,0 +1,128 @@
+"""The built-in models. They use stock Keras layers only, so `model.keras` loads without Shardmill."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+
+import keras
+import numpy as np
+from keras import layers, ops
+
+from shardmill.dataset.columns import Column
+from shardmill.features.fitted import Fitted
+from shardmill.spec.pipeline import ModelSpec, Spec
+
+from .outputs import in_label_units, output_width
+from .user_model import build_user_model
+
+_HIDDEN = (128, 64)
+_DROPOUT = 0.1
+_WIDEST_EMBEDDING = 32
+_OUTPUT_LAYER = "output"
+
+Tensors = Mapping[str, keras.KerasTensor]
+
+
+def build_model(spec: Spec, fitted: Fitted) -> keras.Model:
+    """A seeded model from the input columns, by name, to logits or to the label in its own units."""
+    assert fitted.label is not None
+    keras.utils.set_random_seed(spec.train.seed)
+    columns = [column for column in fitted.columns if column.is_input]
+    inputs = {column.name: _input(column, position) for position, column in enumerate(columns)}
+    if spec.model.build:
+        return build_user_model(spec, inputs, columns, fitted.label)
+    if spec.model.type == "linear":
+        output = _linear(inputs, columns, output_width(fitted.label))
+    else:
+        output = _mlp(inputs, columns, output_width(fitted.label), spec.model)
+    return keras.Model(inputs, in_label_units(output, fitted.label), name=spec.model.type)
+
+
+def start_at_base_rates(model: keras.Model, class_totals: np.ndarray) -> None:
+    """Spare a built-in model the many steps that it would spend on learning that a class is rare."""
+    bias, logs = model.get_layer(_OUTPUT_LAYER).bias, np.log(class_totals + class_totals.mean() * 1e-4)
+    bias.assign(np.diff(logs) if bias.shape[0] == 1 else logs - logs.mean())
+
+
+def _input(column: Column, position: int) -> keras.KerasTensor:
+    # A bare feature name such as `cast` or `dense` could clash with one that Keras gives a layer.
+    name = f"{re.sub(r'[^A-Za-z0-9_]', '_', column.name).lstrip('_')}_input_{position}".lstrip("_")
+    return keras.Input(column.shape, dtype="string" if column.is_string else column.dtype, name=name)
+
+
+def _mlp(inputs: Tensors, columns: Sequence[Column], width: int, model: ModelSpec) -> keras.KerasTensor:
+    parts = _numbers(inputs, columns)
+    parts += [
+        _embedded(inputs, column, _embedding_width(column.ids), "uniform")
+        for column in columns
+        if column.role == "id" and column.ids
+    ]
+    hidden = _joined(parts)
+    dropout = _DROPOUT if model.dropout is None else model.dropout
+    for units in _HIDDEN if model.hidden is None else model.hidden:
+        hidden = layers.Dense(units, activation="relu")(hidden)
+        if dropout:
+            hidden = layers.Dropout(dropout)(hidden)
+    return layers.Dense(width, name=_OUTPUT_LAYER)(hidden)
+
+
+def _linear(inputs: Tensors, columns: Sequence[Column], width: int) -> keras.KerasTensor:
+    """An embedding as wide as the output is a one-hot weight matrix that is never multiplied out."""
+    effects = []
+    for column in columns:
+        if column.role == "id":
+            effect = _embedded(inputs, column, width, "zeros")
+            if effect.shape[-1] != width:  # several ids without a mask
+                effect = ops.sum(layers.Reshape((-1, width))(effect), axis=1)
+            effects.append(effect)
+    # Without numbers, the dense layer is there for its bias.
+    numbers = _joined(_numbers(inputs, columns) or [ops.zeros_like(effects[0])])
+    output = layers.Dense(width, kernel_initializer="zeros", name=_OUTPUT_LAYER)(numbers)
+    return layers.Add()([output, *effects]) if effects else output
+
+
+def _embedding_width(ids: int) -> int:
+    return min(_WIDEST_EMBEDDING, 4 * math.ceil(ids**0.25))
+
+
+def _embedded(inputs: Tensors, column: Column, width: int, initializer: str) -> keras.KerasTensor:
+    assert column.ids is not None
+    ids = inputs[column.name]
+    if column.first_id:  # padding is 0, which may lie outside the column's range
+        ids = ops.maximum(ids - column.first_id, 0)
+    vectors = layers.Embedding(column.ids, width, embeddings_initializer=initializer)(ids)
+    mask = _mask(inputs, column)
+    return _flat(vectors) if mask is None else _mean_where(vectors, mask)
+
+
+def _numbers(inputs: Tensors, columns: Sequence[Column]) -> list[keras.KerasTensor]:
+    """A padded list gives its values by position, its mask and its mean."""
+    parts = []
+    for column in columns:
+        if column.role == "number":
+            values = inputs[column.name]
+            values = _flat(values if column.dtype == "float32" else ops.cast(values, "float32"))
+            parts.append(values)
+            if (mask := _mask(inputs, column)) is not None:
+                parts += [mask, _mean_where(ops.expand_dims(values, -1), mask)]
+    return parts
+
+
+def _mask(inputs: Tensors, column: Column) -> keras.KerasTensor | None:
+    mask = inputs.get(f"{column.name}_mask")
+    return ops.cast(mask, "float32") if mask is not None and mask.dtype == "bool" else None
+
+
+def _mean_where(vectors: keras.KerasTensor, mask: keras.KerasTensor) -> keras.KerasTensor:
+    """Zero for an empty list, where Keras's own pooling gives NaN."""
+    weights = ops.expand_dims(mask, -1)
+    return ops.sum(vectors * weights, axis=1) / ops.maximum(ops.sum(weights, axis=1), 1.0)
+
+
+def _flat(values: keras.KerasTensor) -> keras.KerasTensor:
+    rank = len(values.shape)
+    return values if rank == 2 else ops.expand_dims(values, -1) if rank == 1 else layers.Flatten()(values)
+
+
+def _joined(parts: list[keras.KerasTensor]) -> keras.KerasTensor:
+    return layers.Concatenate()(parts) if len(parts) > 1 else parts[0]

@@ -1,0 +1,55 @@
+"""ROC AUC and average precision of a stream of scores, in bounded memory."""
+
+import numpy as np
+
+_BUFFERED_ROWS = 2**19
+# Neighbours are merged only within 1 part in this many of each class's weight above them. The top of the
+# ranking, which decides average precision when positives are rare, therefore stays exact.
+_RESOLUTION = 8192
+
+
+class Ranking:
+    """The weight of positives and of negatives at each score. Exact until the buffer first fills."""
+
+    def __init__(self) -> None:
+        self._parts = [np.empty((3, 0))]
+        self._buffered = 0
+
+    def add(self, scores: np.ndarray, positive: np.ndarray, weights: np.ndarray) -> None:
+        self._parts.append(np.stack([scores, weights * positive, weights * ~positive], dtype=np.float64))
+        self._buffered += len(scores)
+        if self._buffered > _BUFFERED_ROWS:
+            self._parts, self._buffered = [_thinned(self._levels())], 0
+
+    def areas(self) -> tuple[float, float]:
+        """AUC and average precision. Both classes must have some weight."""
+        _, positives, negatives = self._levels()
+        found, mistaken = positives.cumsum(), negatives.cumsum()
+        auc = negatives @ (found - positives / 2) / (found[-1] * mistaken[-1])
+        return float(auc), float(positives @ (found / (found + mistaken)) / found[-1])
+
+    def untied_share(self) -> float:
+        """What ties leave of the variance that AUC has by chance: 0 for a constant score."""
+        weights = self._levels()[1:].sum(axis=0)
+        return float(1 - ((weights / weights.sum()) ** 3).sum())
+
+    def _levels(self) -> np.ndarray:
+        """Rows of distinct scores from high to low, positive weight and negative weight."""
+        entries = np.concatenate(self._parts, axis=1)
+        entries = entries[:, entries[1] + entries[2] > 0]
+        lowered, level = np.unique(-entries[0], return_inverse=True)
+        sums = [np.bincount(level, weights, len(lowered)) for weights in entries[1:]]
+        self._parts = [np.stack([-lowered, *sums])]
+        return self._parts[0]
+
+
+def _thinned(levels: np.ndarray) -> np.ndarray:
+    if not levels.size:
+        return levels
+    with np.errstate(divide="ignore"):
+        bands = np.floor(np.log(levels[1:].cumsum(axis=1)) * _RESOLUTION)
+    # A level that crosses into a new band stays alone, so a much repeated score keeps its exact value.
+    crosses = np.concatenate([[True], (bands[:, 1:] != bands[:, :-1]).any(axis=0)])
+    starts = np.flatnonzero(crosses | np.roll(crosses, 1))
+    middles = (starts + np.append(starts[1:], len(crosses))) // 2
+    return np.vstack([levels[0, middles], np.add.reduceat(levels[1:], starts, axis=1)])

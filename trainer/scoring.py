@@ -1,0 +1,46 @@
+"""Stream a split through a model."""
+
+import math
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from shardmill import progress
+from shardmill.dataset.reader import Dataset
+from shardmill.errors import DataError, ShardmillError
+from shardmill.features.fitted import FittedLabel
+
+from .metrics import Tally, make_tally
+from .outputs import input_signature, output_width, scores
+
+_BATCH_VALUES = 2**18
+_LARGEST_BATCH = 4096
+
+
+class Scorer:
+    def __init__(self, model: keras.Model, label: FittedLabel, data: Dataset) -> None:
+        self._label, self._data = label, data
+        self._signature = input_signature(model)
+        self._scores = tf.function(
+            lambda features: scores(model, label, features), input_signature=[self._signature]
+        )
+        row_values = output_width(label) + sum(math.prod(each.shape[1:]) for each in self._signature.values())
+        self._batch_size = min(max(_BATCH_VALUES // row_values, 1), _LARGEST_BATCH)
+
+    def tally(self, split: str, share_per_row: float = 0.0) -> Tally:
+        """Reports progress if the rows make up some share of the stage."""
+        tally = make_tally(self._label)
+        for batch in self._data.batches(split, self._batch_size):
+            scored = self._scores({name: batch[name] for name in self._signature}).numpy()
+            if not np.isfinite(scored).all():
+                raise ShardmillError(
+                    f"The model gives NaN or infinity for some {split} rows. Lower `train.learning_rate`, "
+                    "and check that no input is left unscaled or NaN."
+                )
+            tally.add(batch["label"], scored, batch.get("weight"))
+            if share_per_row:
+                progress.emit(progress.Advance(len(scored), len(scored) * share_per_row))
+        if not tally.weight:
+            raise DataError(f"label.weight: every {split} row has the weight 0, so nothing can be measured.")
+        return tally

@@ -1,0 +1,119 @@
+"""The exported model's raw inputs, and their way through the fitted transform."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import tensorflow as tf
+from tensorflow_metadata.proto.v0 import schema_pb2
+
+from shardmill.features.fitted import Fitted, UserTransform
+from shardmill.reading.tfx_schema import parse_schema
+
+Tensors = Mapping[str, tf.Tensor]
+
+
+@dataclass(frozen=True)
+class RawInput:
+    """One value for each row, or a list: the values of all rows in `NAME`, their counts in `NAME_lengths`."""
+
+    dtype: tf.DType
+    is_list: bool = False
+
+    def signature(self, name: str) -> dict[str, tf.TensorSpec]:
+        dtypes = {name: self.dtype, f"{name}_lengths": tf.int64} if self.is_list else {name: self.dtype}
+        return {key: tf.TensorSpec([None], dtype, name=key) for key, dtype in dtypes.items()}
+
+    def read(self, name: str, request: Tensors) -> Any:
+        if self.is_list:
+            return tf.RaggedTensor.from_row_lengths(request[name], request[f"{name}_lengths"])
+        return request[name]
+
+
+_BY_FEATURE_TYPE = {
+    "number": RawInput(tf.float64),
+    "timestamp": RawInput(tf.float64),
+    "category": RawInput(tf.string),
+    "number_list": RawInput(tf.float64, is_list=True),
+    "category_list": RawInput(tf.string, is_list=True),
+}
+
+
+class Transform(Protocol):
+    inputs: dict[str, RawInput]
+    saved: Any  # owns the tables and vocabulary files, so the export must track it
+
+    def __call__(self, raw: dict[str, Any], rows: tf.Tensor) -> dict[str, Any]: ...
+
+
+def load_transform(fitted: Fitted, folder: Path) -> Transform:
+    return _UserTransform(fitted.user, folder) if fitted.user else _FeatureTransform(fitted, folder)
+
+
+class _FeatureTransform:
+    def __init__(self, fitted: Fitted, folder: Path) -> None:
+        self._fitted = fitted
+        self.inputs = {name: _BY_FEATURE_TYPE[each.type] for name, each in fitted.features.items()}
+        # tf.Transform's own wrappers would narrow float64 inputs to float32.
+        self.saved = tf.saved_model.load(str(folder / "transform_fn"))
+
+    def __call__(self, raw: dict[str, Any], rows: tf.Tensor) -> dict[str, Any]:
+        for name, feature in self._fitted.features.items():
+            if feature.shape and not feature.padded:
+                lengths = raw[name].row_lengths()
+                whole = (lengths == 0) | (lengths == feature.length)
+                _require(whole, f"{name}_lengths: each must be {feature.length}, or 0 for a missing list")
+        return self.saved.transform_fn({**raw, **self._unused_inputs(rows)})
+
+    def _unused_inputs(self, rows: tf.Tensor) -> dict[str, tf.Tensor]:
+        """The graph also transforms the label and the weight, which no request has."""
+        dtypes = {column.name: tf.float64 for column in self._fitted.columns if column.role == "weight"}
+        if label := self._fitted.label:
+            numeric = label.task == "regression" or label.above is not None
+            dtypes["label"] = tf.float64 if numeric else tf.string
+        return {name: tf.zeros([rows], dtype) for name, dtype in dtypes.items()}
+
+
+class _UserTransform:
+    """Feeds a `preprocessing_fn` what TFX would: dense where the schema has a shape, and else sparse."""
+
+    def __init__(self, user: UserTransform, folder: Path) -> None:
+        import tensorflow_transform as tft  # slow to import, and built-in features do without it
+
+        features = parse_schema(user.raw_schema).feature
+        self._features = {each.name: each for each in features if each.name in user.serving_inputs}
+        self.inputs = {
+            name: RawInput(
+                tf.string if each.type == schema_pb2.BYTES else tf.float64, name in user.list_inputs
+            )
+            for name, each in self._features.items()
+        }
+        self.saved = tft.TFTransformOutput(str(folder)).transform_features_layer()
+
+    def __call__(self, raw: dict[str, Any], rows: tf.Tensor) -> dict[str, Any]:
+        return self.saved({name: _as_in_tfx(raw[name], each) for name, each in self._features.items()})
+
+
+def _as_in_tfx(values: Any, feature: schema_pb2.Feature) -> Any:
+    dtype = {schema_pb2.INT: tf.int64, schema_pb2.FLOAT: tf.float32}.get(feature.type, tf.string)
+    is_list = isinstance(values, tf.RaggedTensor)
+    lists = values if is_list else tf.RaggedTensor.from_row_lengths(values, tf.ones_like(values, tf.int64))
+    flat = lists.flat_values
+    present = tf.not_equal(flat, "") if dtype == tf.string else ~tf.math.is_nan(flat)
+    if feature.HasField("shape"):
+        shape = [dim.size for dim in feature.shape.dim]
+        size = math.prod(shape)
+        _require(lists.row_lengths() == size, f"{feature.name}_lengths: each must be {size}")
+        if dtype != tf.string:
+            _require(present, f"{feature.name}: the schema requires a value, so it cannot be NaN")
+        return tf.reshape(tf.cast(flat, dtype), [-1, *shape])
+    sparse = tf.ragged.boolean_mask(lists, lists.with_flat_values(present)).to_sparse()
+    # At least one wide, so that `tf.sparse.to_dense` gives a column even if the whole batch is missing.
+    shape = tf.maximum(sparse.dense_shape, [0, 1])
+    return tf.SparseTensor(sparse.indices, tf.cast(sparse.values, dtype), shape)
+
+
+def _require(condition: tf.Tensor, message: str) -> None:
+    tf.debugging.Assert(tf.reduce_all(condition), [message])

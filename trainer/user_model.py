@@ -1,0 +1,93 @@
+"""A model from the user's `build(inputs, info)`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shardmill.dataset.columns import Column
+from shardmill.errors import SpecError
+from shardmill.features.fitted import FittedLabel
+from shardmill.hooks import load_hook, running_user_code
+from shardmill.spec.pipeline import Spec
+
+from .outputs import in_label_units, input_signature, last_operation, output_width
+
+# These cannot go below zero, so they cannot be meant as standard scores.
+_NON_NEGATIVE_OPS = ("Sigmoid", "Relu", "Softplus", "Exp")
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """`outputs` is the width of the last layer. `ids` gives each id input's `input_dim` for an embedding."""
+
+    task: str
+    outputs: int
+    classes: tuple[str, ...]
+    ids: Mapping[str, int]
+
+
+def build_user_model(
+    spec: Spec, inputs: dict[str, keras.KerasTensor], columns: Sequence[Column], label: FittedLabel
+) -> keras.Model:
+    hook = spec.model.build
+    assert hook is not None
+    # Where ids start at -1, an embedding takes that as its last row, which no other id uses.
+    ids = {each.name: each.ids + max(each.first_id, 0) for each in columns if each.role == "id" and each.ids}
+    info = ModelInfo(label.task, output_width(label), label.classes, ids)
+    build = load_hook(spec, hook)
+    with running_user_code(spec, hook):
+        output = _checked(hook, _output_of(build(dict(inputs), info), inputs), info)
+        model = keras.Model(_used(inputs, output), output)
+        if not model.trainable_variables:
+            raise SpecError(f"{hook}: the model has no trainable weights.")
+        if label.classes or _final_operation(model) in _NON_NEGATIVE_OPS:
+            return model
+        return keras.Model(model.input, in_label_units(output, label))
+
+
+def _output_of(built: Any, inputs: dict[str, keras.KerasTensor]) -> Any:
+    """A model may stand on the given inputs, on inputs of its own with the same names, or on none yet."""
+    if not isinstance(built, keras.Model):
+        return built
+    own = getattr(built, "inputs", None)
+    if own and all(any(each is given for given in inputs.values()) for each in own):
+        return built.outputs
+    if isinstance(built, keras.Sequential) and len(inputs) == 1:
+        return built(*inputs.values())
+    if own and all(each.name in inputs for each in own):
+        return built(keras.tree.map_structure(lambda each: inputs[each.name], built.input))
+    return built(inputs)
+
+
+def _checked(hook: str, result: Any, info: ModelInfo) -> keras.KerasTensor:
+    outputs = keras.tree.flatten(result)
+    if len(outputs) != 1 or not isinstance(outputs[0], keras.KerasTensor):
+        found = f"{len(outputs)} outputs" if len(outputs) != 1 else type(outputs[0]).__name__
+        raise SpecError(f"{hook} must return a keras.Model with one output, or that output; it gave {found}.")
+    shape = tuple(outputs[0].shape[1:])
+    if shape != (info.outputs,) and (shape or info.outputs > 1):
+        raise SpecError(
+            f"{hook}: the output has shape {outputs[0].shape}, and this {info.task} task needs "
+            f"(None, {info.outputs}). End the model with `keras.layers.Dense(info.outputs)`."
+        )
+    return outputs[0]
+
+
+def _used(inputs: dict[str, keras.KerasTensor], output: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
+    """Keras refuses a model with an input that leads nowhere."""
+    reached, pending = set(), [output]
+    while pending:
+        tensor = pending.pop()
+        if id(tensor) not in reached:
+            reached.add(id(tensor))
+            operation, node, _ = tensor._keras_history
+            pending += operation._inbound_nodes[node].input_tensors
+    return {name: tensor for name, tensor in inputs.items() if id(tensor) in reached}
+
+
+def _final_operation(model: keras.Model) -> str:
+    traced = tf.function(lambda features: model(features)).get_concrete_function(input_signature(model))
+    return last_operation(traced.outputs[0]).type
