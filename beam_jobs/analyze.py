@@ -8,11 +8,11 @@ from shardmill import progress
 from shardmill.features.fitted import Fitted, FittedFeature
 from shardmill.features.fitting import feature_columns, fit_features, fit_label, other_columns
 from shardmill.features.partials import Moments, read_partials
-from shardmill.files import describe_folder, hash_json
+from shardmill.files import hash_json
 from shardmill.spec.features import AnyFeature, Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
-from shardmill.store import Artifact, Slot
+from shardmill.store import Artifact, Slot, describe_folder
 
 from .ingest import merge_kept, sum_counts
 from .runner import map_in_beam, scratch_folder
