@@ -1,15 +1,37 @@
 """What all parts of a spec share: strictness, and quantities written with units."""
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, defer_build=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _as_written(cls, document: Any) -> Any:
+        if not isinstance(document, dict):
+            return document
+        document = dict(document)
+        for name, field in cls.model_fields.items():
+            key = field.alias or name
+            value, kinds = document.get(key), types_in(field.annotation)
+            if value is None and type(None) not in kinds:
+                document.pop(key, None)  # a key with nothing after it, as when its lines are commented out
+            elif isinstance(value, bool) and (int in kinds or float in kinds):
+                raise ValueError(f"`{key}` takes a number, not {_as_text(value)}")
+            elif isinstance(value, str) and int in kinds and re.fullmatch(r"\d+(\.\d+)?[eE]\+?\d+", value):
+                document[key] = float(value)
+        return document
+
+
+def types_in(annotation: Any) -> list[Any]:
+    """The leaves of a union, container or `Annotated`."""
+    return [kind for part in get_args(annotation) for kind in types_in(part)] or [annotation]
 
 
 def _as_text(value: Any) -> Any:
@@ -26,10 +48,10 @@ def _as_list(value: Any) -> Any:
 def _as_seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd])", value)
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhd]?)", value)
     if not match:
         raise ValueError("write a duration such as 30s, 10m, 6h or 2d")
-    return float(match[1]) * _SECONDS[match[2]]
+    return float(match[1]) * _SECONDS[match[2] or "s"]
 
 
 def _check_hook(value: str) -> str:

@@ -1,5 +1,6 @@
 """Read a spec file, apply overrides, and word what is wrong with it."""
 
+import json
 import os
 import typing
 from collections.abc import Mapping
@@ -8,18 +9,59 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
-from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml import YAML, ScalarNode, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.error import MarkedYAMLError
 
-from shardmill.errors import SpecError, shown, suggest
+from shardmill.errors import SpecError, listing, shown, suggest
+from shardmill.spec.base import types_in
 from shardmill.spec.pipeline import Spec
+
+_QUOTE_IT = "Put the value in single quotes."
+# By a phrase of the YAML library's complaint; the first that matches is used.
+_YAML_FIXES = {
+    r"character '\t'": "Indent with spaces, not tabs.",
+    "cannot start any token": _QUOTE_IT,
+    "undefined alias": _QUOTE_IT,
+    "escape character": _QUOTE_IT,
+    "escape sequence": _QUOTE_IT,
+    "indentation indicator": _QUOTE_IT,
+    "duplicate key": "Give each key once.",
+    "mapping values": "Check the indentation and the space after each ':'. Quote a value that has ': '.",
+}
+_PLAIN_WORDING = {
+    "model_type": "should be a mapping of keys to values",
+    "model_attributes_type": "should be a mapping of keys to values",
+    "dict_type": "should be a mapping of keys to values",
+    "list_type": "should be a list, in [brackets]",
+    "too_short": "should not be empty",
+    "string_type": "should be text; put it in quotes",
+    "int_parsing": "should be a whole number",
+    "int_from_float": "should be a whole number",
+    "int_type": "should be a whole number",
+    "float_parsing": "should be a number, such as 0.1",
+    "float_type": "should be a number, such as 0.1",
+    "bool_parsing": "should be true or false",
+    "bool_type": "should be true or false",
+    "byte_size": "should be a size, such as 512MiB or 4GiB",
+    "byte_size_unit": "should be a size, such as 512MiB or 4GiB",
+    "union_tag_not_found": "needs a `type`, such as number or category",
+}
 
 
 class _Constructor(SafeConstructor):
-    """YAML 1.2's core schema has no dates: `2024-01-01` is text."""
+    """Loses no spelling: `007`, `1.50`, `True` and `2024-01-01` stay text until a key asks for a type."""
+
+    def construct_spelt(self, node: ScalarNode) -> Any:
+        try:
+            value = json.loads(node.value)
+        except ValueError:
+            return node.value
+        return value if json.dumps(value) == node.value else node.value
 
 
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
+for _tag in ("int", "float", "bool", "timestamp", "value"):
+    _Constructor.add_constructor(f"tag:yaml.org,2002:{_tag}", _Constructor.construct_spelt)
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:
@@ -27,12 +69,14 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
     yaml.Constructor = _Constructor
     try:
         return yaml.load(text)
-    except YAMLError as error:
+    except MarkedYAMLError as error:
         # The library's own text quotes the line, which may hold a password.
-        mark = getattr(error, "problem_mark", None)
-        place = f"{origin}, line {mark.line + 1}" if mark else origin
-        problem = getattr(error, "problem", None) or "the file is not UTF-8 or UTF-16 text"
-        raise SpecError(f"{place}: not valid YAML: {problem.split(' with value')[0]}.") from None
+        place = f"{origin}, line {error.problem_mark.line + 1}" if error.problem_mark else origin
+        problem = str(error.problem).split(" with value")[0].removeprefix("but ")
+        fix = next((fix for phrase, fix in _YAML_FIXES.items() if phrase in problem), "")
+        raise SpecError(f"{place}: not valid YAML: {problem}. {fix}".strip()) from None
+    except YAMLError:
+        raise SpecError(f"{origin}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
 
 
 def load_spec(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Spec:
@@ -62,6 +106,8 @@ def _overridden(node: Any, steps: list[str], value: Any, key: str) -> Any:
     if not steps:
         return value
     step, rest = steps[0], steps[1:]
+    if isinstance(node, dict) and step == "0" and key.split(".")[: -len(steps)] in (["sources"], ["gate"]):
+        node = [node]  # a list of one may be written without its brackets
     if isinstance(node, list):
         if not step.isdecimal() or int(step) >= len(node):
             raise SpecError(f"Cannot set {key}: {step!r} is not a position from 0 to {len(node) - 1}.")
@@ -72,48 +118,66 @@ def _overridden(node: Any, steps: list[str], value: Any, key: str) -> Any:
         node = {"type": node}
     if not isinstance(node, dict | None):
         raise SpecError(f"Cannot set {key}: there is a plain value above {step!r}, not a mapping.")
-    node = node or {}
+    node = {str(name): item for name, item in (node or {}).items()}
     return {**node, step: _overridden(node.get(step), rest, value, key)}
 
 
 def _describe(errors: list[ErrorDetails], document: Any, origin: str) -> str:
-    problems: dict[str, list[str]] = {}
-    values = {}
+    """One line for each key at fault."""
+    by_key: dict[str, list[ErrorDetails]] = {}
     for error in errors:
-        key = ".".join(_key_path(error, document))
-        if error["type"] == "extra_forbidden":
-            text = f"unknown key. {suggest(str(error['loc'][-1]), _keys_beside(error['loc']))}"
-        elif error["type"] == "missing":
-            text = "this key is required."
-        elif error["type"] == "union_tag_invalid":
-            tags = error["ctx"]["expected_tags"].replace("'", "").split(", ")
-            text = f"unknown type {error['ctx']['tag']!r}. {suggest(error['ctx']['tag'], tags)}"
-        elif error["type"] == "union_tag_not_found":
-            text = "needs a `type`, such as number or category."
-        elif error["type"] in ("model_type", "model_attributes_type", "dict_type"):
-            text = "should be a mapping of keys to values"
-            values[key] = error["input"]
-        else:
-            text = error["msg"].removeprefix("Value error, ").replace("Input should", "should")
-            values[key] = error["input"]
-        problems.setdefault(key, []).append(text)
+        by_key.setdefault(".".join(_key_path(error, document)), []).append(error)
     lines = []
-    for key, texts in problems.items():
-        value = values.get(key, {})
-        hidden = isinstance(value, dict | list) or "://" in str(value) or key.endswith("database")
-        got = "" if hidden else f" (got {shown(value)})"
-        text = ", or ".join(dict.fromkeys(texts)) + got
-        lines.append(": ".join(filter(None, (origin, key, text if text[-1] in ".?" else text + "."))))
+    for key, faults in by_key.items():
+        if faults[0]["type"] == "literal_error" and any(other.startswith(f"{key}.") for other in by_key):
+            continue  # the side of a union that was not meant
+        text = ", or ".join(dict.fromkeys(map(_wording, faults)))
+        if text[-1] not in ".?":
+            value = faults[0]["input"]
+            hidden = isinstance(value, dict | list) or "://" in str(value) or key.endswith("database")
+            text += "." if hidden else f" (got {'null' if value is None else shown(value)})."
+        lines.append(": ".join(filter(None, (origin, key, text))))
     return "\n".join(lines)
+
+
+def _wording(error: ErrorDetails) -> str:
+    """A whole sentence, or else a clause for the value to follow."""
+    kind, location = error["type"], error["loc"]
+    if kind in ("extra_forbidden", "invalid_key"):
+        return f"unknown key. {_key_advice(location)}"
+    if kind == "missing":
+        choices = _choices(_section_at(location[:-1]), str(location[-1]))
+        return f"this key is required. Use one of {listing(choices)}." if choices else "this key is required."
+    if kind == "union_tag_invalid":
+        tags = error["ctx"]["expected_tags"].replace("'", "").split(", ")
+        return f"unknown type {error['ctx']['tag']!r}. {suggest(error['ctx']['tag'], tags)}"
+    if kind == "model_type":
+        keys = _keys(_section_at(location))
+        return f"should be a mapping, such as {{{keys[0]}: …}}"
+    if kind == "model_attributes_type" and location[0] == "features":
+        return _PLAIN_WORDING["union_tag_not_found"]
+    return _PLAIN_WORDING.get(kind) or error["msg"].removeprefix("Value error, ").removeprefix("Input ")
+
+
+def _key_advice(location: tuple[int | str, ...]) -> str:
+    key, section = str(location[-1]), _section_at(location[:-1])
+    homes = [
+        name
+        for name, field in Spec.model_fields.items()
+        if any(key in _keys(each) for each in _sections_in(field.annotation))
+    ]
+    if section is Spec and len(homes) == 1:
+        return f"Indent it under `{homes[0]}`."
+    if section is not Spec and key in _keys(Spec) and not homes:
+        return "It is a top-level key, so do not indent it."
+    return suggest(key, _keys(section))
 
 
 def _key_path(error: ErrorDetails, node: Any) -> list[str]:
     """The error's location without the steps that pydantic adds for unions."""
     path = []
     for position, step in enumerate(error["loc"], 1):
-        if isinstance(node, list) and isinstance(step, int):
-            node = node[step]
-        elif isinstance(node, dict) and step in node:
+        if (isinstance(node, list) and isinstance(step, int)) or (isinstance(node, dict) and step in node):
             node = node[step]
         elif not (error["type"] == "missing" and position == len(error["loc"])):
             continue
@@ -121,20 +185,27 @@ def _key_path(error: ErrorDetails, node: Any) -> list[str]:
     return path
 
 
-def _keys_beside(location: tuple[int | str, ...]) -> list[str]:
+def _section_at(location: tuple[int | str, ...]) -> type[BaseModel]:
     sections: list[type[BaseModel]] = [Spec]
-    for step in location[:-1]:
-        tagged = [each for each in sections if len(sections) > 1 and step in _tags(each)]
-        field = sections[0].model_fields.get(str(step)) if len(sections) == 1 else None
-        sections = tagged or (_sections_in(field.annotation) if field else sections)
-    return [field.alias or name for name, field in sections[0].model_fields.items()]
+    steps = iter(location)
+    for step in steps:
+        if len(sections) > 1:
+            sections = [each for each in sections if step in _choices(each, "type")] or sections
+        elif field := sections[0].model_fields.get(str(step)):
+            sections = _sections_in(field.annotation)
+            if typing.get_origin(field.annotation) is dict:
+                next(steps, None)  # a name of the user's choosing
+    return sections[0]
 
 
-def _tags(section: type[BaseModel]) -> tuple[str, ...]:
-    return typing.get_args(section.model_fields["type"].annotation)
+def _keys(section: type[BaseModel]) -> list[str]:
+    return [field.alias or name for name, field in section.model_fields.items()]
+
+
+def _choices(section: type[BaseModel], key: str) -> list[str]:
+    field = section.model_fields.get(key)
+    return [kind for kind in types_in(field.annotation) if isinstance(kind, str)] if field else []
 
 
 def _sections_in(annotation: Any) -> list[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return [annotation]
-    return [section for part in typing.get_args(annotation) for section in _sections_in(part)]
+    return [kind for kind in types_in(annotation) if isinstance(kind, type) and issubclass(kind, BaseModel)]
