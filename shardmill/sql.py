@@ -22,7 +22,7 @@ def first_value(query: str, parameters: Sequence[Any]) -> Any:
     import duckdb
 
     try:
-        return _connection().execute(query, parameters).fetchone()[0]
+        return _connection().execute(query, parameters).fetchall()[0][0]
     except duckdb.InvalidInputException:
         return None
 

@@ -14,8 +14,9 @@ from shardmill.reading.fields import Field
 _AS_LIST = r"""
     CASE WHEN NOT starts_with(cell, '[') THEN NULL
          WHEN json_valid(cell) THEN TRY_CAST(cell::JSON AS VARCHAR[])
-         WHEN NOT regexp_matches(cell, '\\|''\s+''') THEN
-             TRY_CAST(regexp_replace(cell, '([\[,] ?)(None|nan)\b', '\1NULL', 'g') AS VARCHAR[])
+         WHEN NOT regexp_matches(cell, '\\|''\s+''|^[^''"]*\d\s+-?\d') THEN list_transform(
+             TRY_CAST(cell AS VARCHAR[]),
+             lambda item: IF(item IN ('None', 'nan') AND NOT contains(cell, item || ''''), NULL, item))
     END"""
 
 
@@ -43,6 +44,11 @@ def sum_by_row(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     return np.diff(np.concatenate([np.zeros(1, running.dtype), running])[offsets_of(lengths)])
 
 
+def spelt_lists(text: pa.Array) -> pa.Array:
+    """Lists of text, and null where the cell is not a list."""
+    return sql.evaluate(_AS_LIST, text)
+
+
 def flatten(cells: pa.Array, field: Field, habits: Habits) -> Flat:
     """A null list is an empty one. Lists of lists flatten in row-major order, given a `shape`."""
     cells = plain(cells)
@@ -57,7 +63,7 @@ def flatten(cells: pa.Array, field: Field, habits: Habits) -> Flat:
                 pc.replace_substring_regex(text, r"\[[\[\s]*", "["), r"[\]\s]*\]", "]"
             )
             text = pc.replace_substring_regex(text, r"\]\s*,\s*\[", ",")
-        lists = sql.evaluate(_AS_LIST, text)
+        lists = spelt_lists(text)
         cells, unparsed = lists.take(positions), (flags(lists.is_null()) & flags(text.is_valid()))[positions]
     if not is_list(cells.type):
         raise Unreadable(f"it holds {cells.type}, not lists")

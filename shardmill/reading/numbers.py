@@ -27,7 +27,8 @@ _OTHER_MARK = {".": ",", ",": "."}
 
 def _pattern(mark: str) -> str:
     grouped = rf"[1-9]\d{{0,2}}(?:[{_OTHER_MARK[mark]}{_SPACERS}]\d{{3}})+"
-    return rf"[-+−]?(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
+    unsigned = rf"(?:(?:\d+|{grouped})(?:[{mark}]\d*)?|[{mark}]\d+)"
+    return rf"[-+−]?{unsigned}(?:[eE][-+]?\d+)?|\({unsigned}\)|{unsigned}-"  # accounts write (5) or 5-
 
 
 def quick_numbers(text: pa.Array, habits: Habits) -> np.ndarray | None:
@@ -50,7 +51,7 @@ def _cast(text: pa.Array) -> np.ndarray | None:
 def settle_decimal(columns: Iterable[tuple[str, pa.Array]], habits: Habits) -> None:
     """Take the decimal mark from cells that can be read only one way. `1,234` alone settles nothing."""
     votes: Counter[str] = Counter()
-    example = ""
+    example, row = "", None
     for name, cells in columns:
         values, positions = distinct(cells)
         text = habits.as_quantities(values)
@@ -60,7 +61,8 @@ def settle_decimal(columns: Iterable[tuple[str, pa.Array]], habits: Habits) -> N
         unclear = point & comma & flags(pc.match_substring_regex(text, "[.,]"))
         votes["unclear"] += int(counts[unclear].sum())
         if unclear.any() and not example:
-            example = f"{shown(text[int(unclear.argmax())].as_py())} in column {name!r}"
+            row = int(unclear[positions].argmax())
+            example = f"{shown(text[int(positions[row])].as_py())} in column {name!r}"
     # One mistyped cell must not turn a column of 1.234s into thousands.
     if votes[","] > votes["."] and votes[","] * 20 >= votes["unclear"]:
         habits.decimal = ","
@@ -69,7 +71,8 @@ def settle_decimal(columns: Iterable[tuple[str, pa.Array]], habits: Habits) -> N
     elif votes["unclear"]:
         raise Unreadable(
             f"{example} may have decimals or a thousands separator. "
-            'Say which mark is the decimal one: add `decimal: "."` or `decimal: ","` to the source'
+            'Say which mark is the decimal one: add `decimal: "."` or `decimal: ","` to the source',
+            row,
         )
 
 
@@ -78,7 +81,8 @@ def spelt_numbers(text: pa.Array, mark: str) -> np.ndarray:
     numeric = matches(text, _pattern(mark))
     values = np.full(len(text), np.nan)
     digits = pc.replace_substring_regex(text.filter(numeric), f"[{_OTHER_MARK[mark]}{_SPACERS}]", "")
-    values[numeric] = floats(pc.replace_substring(pc.replace_substring(digits, ",", "."), "−", "-"))
+    digits = pc.replace_substring_regex(digits, r"^[(−]([^)]*)\)?$|^(.*)-$", r"-\1\2")
+    values[numeric] = floats(pc.replace_substring(digits, ",", "."))
     values[flags(pc.is_in(text, pa.array(["true", "True", "TRUE"], text.type)))] = 1
     values[flags(pc.is_in(text, pa.array(["false", "False", "FALSE"], text.type)))] = 0
     return values

@@ -1,8 +1,9 @@
 """The split hash, `xxh3-sum-v1`. Changing anything here moves rows between users' splits.
 
-A cell hashes by its meaning: 7, 7.0 and "7" agree, times agree with their seconds since 1970, and a missing
-cell adds nothing. Each cell's hash is mixed with its column's plain name and the row's are summed, so column
-order, file format and new empty columns make no difference.
+A cell hashes by its meaning: 7, 7.0 and "7" agree, as do a time's spellings, and a missing cell adds nothing.
+What one cell cannot settle (is 1,234 a thousand? is 03/04 in March?) hashes the same either way, so that no
+feature or neighbouring row has a say. Each cell's hash is mixed with its column's plain name and the row's
+are summed, so column order, file format and new empty columns make no difference.
 """
 
 from collections.abc import Mapping
@@ -12,14 +13,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
 
-from shardmill.reading.cells import Habits, distinct, flags, is_bytes, is_list, is_text, plain
+from shardmill.reading.cells import Habits, distinct, flags, is_bytes, is_list, is_text, matches, plain
 from shardmill.reading.fields import Field
-from shardmill.reading.lists import lengths_of, offsets_of, sum_by_row
+from shardmill.reading.lists import lengths_of, offsets_of, spelt_lists, sum_by_row
 from shardmill.reading.numbers import spelt_numbers, to_numbers
-from shardmill.reading.timestamps import iso_seconds, to_seconds
+from shardmill.reading.timestamps import seconds_in_either_order, to_seconds
 from shardmill.sources.base import plain_name
 
 _EXACT_INTEGERS = 2.0**53
+_EXACT_FLOAT32_INTEGERS = 2.0**24
+_DAY_MS = 86_400_000
 _UTC = Field("", "", "timestamp")
 
 
@@ -27,9 +30,13 @@ def assign_splits(
     columns: Mapping[str, pa.Array], habits: Habits, eval_share: float, test_share: float
 ) -> np.ndarray:
     """Each row's position in `SPLITS`. Eval and test take opposite ends, so resizing one leaves the other."""
-    total = sum(_salted(_hash(cells, habits), name) for name, cells in columns.items())
-    position = (_mix(np.asarray(total, np.uint64)) >> np.uint64(11)) / 2.0**53
+    position = (row_hashes(columns, habits) >> np.uint64(11)) / 2.0**53
     return np.select([position < eval_share, position >= 1 - test_share], [1, 2], 0).astype(np.int8)
+
+
+def row_hashes(columns: Mapping[str, pa.Array], habits: Habits) -> np.ndarray:
+    total = sum(_salted(_hash(cells, habits), name) for name, cells in columns.items())
+    return _mix(np.asarray(total, np.uint64))
 
 
 def hash_bytes(values: pa.Array) -> np.ndarray:
@@ -51,8 +58,27 @@ def _salted(hashes: np.ndarray, name: str) -> np.ndarray:
 
 
 def _hash_numbers(numbers: np.ndarray) -> np.ndarray:
+    """At float32's precision where that loses no whole number, and with 1.234 as 1234."""
+    sizes = np.abs(numbers)
+    with np.errstate(over="ignore"):
+        single, thousandths = numbers.astype(np.float32), np.rint(numbers * 1000)
+        may_be_grouped = (sizes >= 1) & (sizes < 1000) & ((thousandths / 1000).astype(np.float32) == single)
+    numbers = np.where(
+        may_be_grouped, thousandths, np.where(sizes < _EXACT_FLOAT32_INTEGERS, single, numbers)
+    )
     # Adding 0.0 turns -0.0 into 0.0; inverting the bits keeps zero apart from missing.
     return ~(numbers + 0.0).view(np.uint64) * ~np.isnan(numbers)
+
+
+def _hash_times(seconds: np.ndarray) -> np.ndarray:
+    """To the millisecond, and with 4 March as 3 April."""
+    milliseconds = np.rint(np.nan_to_num(seconds) * 1000).clip(-_EXACT_INTEGERS, _EXACT_INTEGERS)
+    days, time = np.divmod(milliseconds.astype(np.int64), _DAY_MS)
+    months = days.astype("datetime64[D]").astype("datetime64[M]")
+    year, month = np.divmod(months.astype(np.int64), 12)
+    day = days - months.astype("datetime64[D]").astype(np.int64)
+    date = (year * 12 + np.minimum(day, month)) * 31 + np.maximum(day, month)
+    return ((date * _DAY_MS + time) * 2 + 1).view(np.uint64) * ~np.isnan(seconds)  # odd, so never 0
 
 
 def _hash(cells: pa.Array, habits: Habits) -> np.ndarray:
@@ -78,7 +104,7 @@ def _hash(cells: pa.Array, habits: Habits) -> np.ndarray:
     if is_bytes(kind):
         return hash_bytes(cells) * flags(pc.greater(pc.binary_length(cells), 0))
     if types.is_timestamp(kind) or types.is_date(kind):
-        return _hash_numbers(to_seconds(cells, _UTC, habits)[0])
+        return _hash_times(to_seconds(cells, _UTC, habits)[0])
     if types.is_time(kind) or types.is_decimal(kind) or is_text(kind):
         return _hash(cells.cast(pa.large_string()), habits)
     if types.is_union(kind) or types.is_interval(kind) or types.is_run_end_encoded(kind):
@@ -92,11 +118,23 @@ def _hash(cells: pa.Array, habits: Habits) -> np.ndarray:
 
 def _hash_text(values: pa.Array, habits: Habits) -> np.ndarray:
     text = habits.as_quantities(values)
-    numbers = spelt_numbers(text, habits.decimal or ".")
-    if habits.decimal is None and (commas := np.isnan(numbers) & flags(pc.match_substring(text, ","))).any():
+    numbers = spelt_numbers(text, ".")
+    if (commas := np.isnan(numbers) & flags(pc.match_substring_regex(text, "[.,]"))).any():
         numbers[commas] = spelt_numbers(text.filter(commas), ",")
-    numbers = np.where(np.isnan(numbers), iso_seconds(text, _UTC), numbers)
     hashes = _hash_numbers(numbers)
     worded = ~(np.abs(numbers) < _EXACT_INTEGERS) & flags(text.is_valid())
-    hashes[worded] = hash_bytes(text.filter(worded))
+    hashes[worded] = _hash_words(text.filter(worded), habits)
+    return hashes
+
+
+def _hash_words(text: pa.Array, habits: Habits) -> np.ndarray:
+    """Of text that is not a number, though it may be a time or a flat list."""
+    is_ascii = pc.all(pc.string_is_ascii(text)).as_py()
+    hashes = hash_bytes(text if is_ascii else pc.utf8_normalize(text, "NFD"))
+    seconds = seconds_in_either_order(text)
+    timed = ~np.isnan(seconds)
+    hashes[timed] = _hash_times(seconds[timed])
+    if (bracketed := np.flatnonzero(matches(text, r"\[[^\[]*\]"))).size:
+        lists = spelt_lists(text.take(bracketed))
+        hashes[bracketed[flags(lists.is_valid())]] = _hash(lists.drop_null(), habits)
     return hashes

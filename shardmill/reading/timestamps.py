@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill import sql
 from shardmill.errors import shown
 from shardmill.reading.cells import (
     Habits,
@@ -44,6 +45,7 @@ _DATES = (
 )
 _TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p", " %H:%M:%S %z", "T%H:%M:%S")
 _SCREENED_CELLS = 8
+_SPELT_DATE = r"\d+[-/.]\d+[-/.]\d+|(?:\w+, )?(?:\d+[- ][A-Za-z]+[- ]|[A-Za-z]+ \d+,? )\d+"
 
 
 def to_seconds(cells: pa.Array, field: Field, habits: Habits) -> tuple[np.ndarray, np.ndarray]:
@@ -86,7 +88,9 @@ def _with_format(text: pa.Array, spelling: str, field: Field, zoned: bool = Fals
 
     try:
         zoned = zoned or "%z" in spelling or "%Z" in spelling
-        times = pd.to_datetime(text.to_pandas(), format=spelling, errors="coerce", utc=zoned)
+        cells = text.to_pandas()
+        cells = cells.mask(cells.isin(["now", "today"]))  # pandas reads these whatever the format
+        times = pd.to_datetime(cells, format=spelling, errors="coerce", utc=zoned)
     except ValueError as error:
         raise Unreadable(f"its `format` is not valid ({error})") from None
     return _seconds(pa.array(times), field)
@@ -108,6 +112,22 @@ def iso_seconds(text: pa.Array, field: Field) -> np.ndarray:
     return seconds
 
 
+def seconds_in_either_order(text: pa.Array) -> np.ndarray:
+    """Each cell read alone, as UTC, and NaN where it is no time. Its day and month may come out swapped."""
+    seconds = iso_seconds(text, Field("", "", "timestamp"))
+    spelt = np.isnan(seconds) & matches(text, rf"(?:{_SPELT_DATE})(?:[ T]\d+:[\d:.]+(?: [AP]M)?)?")
+    if spelt.any():
+        # DuckDB's %Y takes two digits as well, so it is tried last.
+        dates = sorted(_DATES, key=lambda date: ("%Y" in date, date.startswith("%Y")))
+        times = [time[1:] for time in _TIMES if time and "%z" not in time]
+        date = f"try_strptime(regexp_extract(cell, '^(?:{_SPELT_DATE})'), {dates})"
+        time = rf"try_strptime(regexp_extract(cell, '\d+:.*'), {times})::TIME"
+        seconds[spelt] = floats(
+            sql.evaluate(f"epoch({date}) + coalesce(epoch({time}), 0)", text.filter(spelt))
+        )
+    return seconds
+
+
 def _any_spelling(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
     seconds = iso_seconds(text, field)
     present = flags(text.is_valid())
@@ -121,7 +141,8 @@ def _any_spelling(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
             "(s, ms, us or ns since 1970) or a `format`",
             row,
         )
-    chosen = habits.date_formats.setdefault(field.name, [])
+    settled = habits.date_formats.setdefault(field.name, [])
+    chosen = list(settled)
     for spelling in chosen:
         left = np.flatnonzero(np.isnan(seconds) & present & ~numeric)
         seconds[left] = _with_format(text.take(left), spelling, field)
@@ -142,6 +163,9 @@ def _any_spelling(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
                     int(left[row]),
                 )
         chosen.append(best)
+        # 01/01/2024 reads the same in both orders, so it must not bind the batches to come.
+        if all(_order(rival) == _order(best) for rival in fits if fits[rival] == fits[best]):
+            settled.append(best)
         seconds[left] = readings[best]
     return seconds
 

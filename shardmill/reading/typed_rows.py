@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from shardmill import limits
 from shardmill.errors import DataError, suggest
 from shardmill.reading import lists, numbers
-from shardmill.reading.cells import Habits, Unreadable, flags, is_list, is_text, plain
+from shardmill.reading.cells import Habits, Unreadable, flags, is_bytes, is_list, is_text, plain
 from shardmill.reading.fields import Field, Reading
 from shardmill.reading.splits import assign_splits
 from shardmill.reading.timestamps import to_seconds
@@ -47,6 +47,8 @@ class PartitionReader:
         self._source, self._partition, self._reading = source, partition, reading
         self._schema = source.schema(partition)
         stored = self._schema.names
+        if len(stored) > limits.COLUMNS:
+            raise DataError(f"{partition.name} has {len(stored):,} columns; the limit is {limits.COLUMNS:,}.")
         # A column in the file wins over a folder of the same name: it has its true type.
         in_file = match_columns(partition.values, stored, partition.name)
         self._constants = {name: value for name, value in partition.values.items() if name not in in_file}
@@ -86,23 +88,26 @@ class PartitionReader:
             cells[name] = pa.DictionaryArray.from_arrays(
                 np.zeros(count, np.int8), pa.array([value], pa.string())
             )
+        for field in self._fields:
+            with self._explained(field, batch):
+                _check_cell_sizes(cells[self._names[field.column]])
         parsed = self._parse_plain_numbers(cells, habits, batch)
         typed, usable, rejects = {}, np.ones(count, bool), list(batch.rejects)
         for field in self._fields:
             name = self._names[field.column]
             raw = cells[name]
             if field.kind == "token" and self._reading.split is None and is_text(raw.type):
-                raw = cells[name] = raw.dictionary_encode()  # once, for the tokens and the split hash
+                raw = cells[name] = plain(raw).dictionary_encode()  # once, for the tokens and the split hash
             with self._explained(field, batch):
                 typed[field.name], faults = _convert(parsed.get(field.name, raw), field, habits)
             for faulty, reason in faults:
                 if (rows := np.flatnonzero(faulty & usable)).size:
                     usable[rows] = False
                     rejects += [
-                        Reject(batch.place(row), reason, name, _spelt(value))
-                        for row, value in zip(rows.tolist(), raw.take(rows).to_pylist(), strict=True)
+                        Reject(batch.place(row), reason, name, value)
+                        for row, value in zip(rows.tolist(), _spelt(raw, rows), strict=True)
                     ]
-        splits = self._splits(cells, typed, habits, count)
+        splits = self._splits(cells, habits, count)
         return TypedRows(pa.record_batch(typed), usable, splits, rejects, count + len(batch.rejects))
 
     def _parse_plain_numbers(
@@ -121,7 +126,7 @@ class PartitionReader:
             if batch.may_use_decimal_comma or any(
                 pc.any(pc.match_substring(each, ",")).as_py() for each in slow
             ):
-                with self._explained(None):
+                with self._explained(None, batch):
                     numbers.settle_decimal(((field.column, column) for field, column in text.items()), habits)
         if habits.decimal == ",":
             return {}
@@ -131,21 +136,10 @@ class PartitionReader:
             if found is not None and field.kind == "number"
         }
 
-    def _splits(
-        self, cells: dict[str, pa.Array], typed: Mapping[str, pa.Array], habits: Habits, count: int
-    ) -> np.ndarray:
+    def _splits(self, cells: Mapping[str, pa.Array], habits: Habits, count: int) -> np.ndarray:
         reading = self._reading
         if reading.split:
             return np.full(count, SPLITS.index(reading.split), np.int8)
-        for field in self._fields:
-            # Times in another spelling than ISO are known as times only once a feature has parsed them.
-            quantity = field.kind == "timestamp" or (field.kind == "number" and not reading.key)
-            if (
-                quantity
-                and not (field.is_list or field.wrap or field.unit)
-                and is_text(cells[self._names[field.column]].type)
-            ):
-                cells[self._names[field.column]] = typed[field.name]
         if reading.key:
             cells = {f"key {n}": cells[self._names[name]] for n, name in enumerate(reading.key)}
         return assign_splits(cells, habits, reading.eval_share, reading.test_share)
@@ -170,8 +164,24 @@ def _by_name(rows: pa.RecordBatch) -> dict[str, pa.Array]:
     return cells
 
 
-def _spelt(value: object) -> str | None:
-    return None if value is None else str(value)[:_REJECT_VALUE_CHARACTERS]
+def _check_cell_sizes(cells: pa.Array) -> None:
+    if cells.get_total_buffer_size() <= limits.CELL_BYTES:
+        return
+    cells = plain(cells)
+    if is_text(cells.type) or is_bytes(cells.type):
+        sizes = pc.binary_length(cells).fill_null(0).to_numpy()
+        if sizes.max(initial=0) > limits.CELL_BYTES:
+            raise Unreadable(
+                f"a cell has {sizes.max():,} bytes, and the limit is {limits.CELL_BYTES // limits.MIB} MiB",
+                int(sizes.argmax()),
+            )
+
+
+def _spelt(cells: pa.Array, rows: np.ndarray) -> list[str | None]:
+    chosen = plain(cells).take(rows)
+    if pa.types.is_temporal(chosen.type):  # Python's own times end with the year 9999
+        chosen = chosen.cast(pa.string())
+    return [None if value is None else str(value)[:_REJECT_VALUE_CHARACTERS] for value in chosen.to_pylist()]
 
 
 def _convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +14,7 @@ from shardmill.errors import DataError, listing
 from shardmill.sources.base import PIECE_BYTES, Batch, Partition, Reject, match_columns
 from shardmill.sources.csv_layout import CsvLayout, find_layout
 from shardmill.sources.csv_quotes import QuotedSpans, count_lines
+from shardmill.sources.csv_totals import totals_start
 from shardmill.sources.paths import FileSource, is_compressed
 from shardmill.sources.text_files import not_text, open_utf8
 
@@ -42,12 +43,17 @@ class CsvSource(FileSource):
 
     def read(self, partition: Partition, piece: _Piece, columns: Sequence[str]) -> Iterator[Batch]:
         if piece.size is None:
-            for _, line, data in self._cut(partition, piece.layout):
-                yield self._parse(partition, piece.layout, data, line, columns)
+            runs = self._cut(partition, piece.layout)
+            run = next(runs, None)
+            while run:
+                (_, line, data), run = run, next(runs, None)
+                yield (self._parse if run else self._parse_last)(partition, piece.layout, data, line, columns)
         else:
             with partition.location.open("rb") as file:
                 file.seek(piece.start_byte)
-                yield self._parse(partition, piece.layout, file.read(piece.size), piece.start_line, columns)
+                data = file.read(piece.size)
+                parse = self._parse if file.read(1) else self._parse_last
+            yield parse(partition, piece.layout, data, piece.start_line, columns)
 
     def missing_column_hint(self, partition: Partition, name: str) -> str | None:
         names = self._layout(partition).names
@@ -85,6 +91,17 @@ class CsvSource(FileSource):
                     )
             if rest:
                 yield start, line, rest
+
+    def _parse_last(
+        self, partition: Partition, layout: CsvLayout, data: bytes, line: int, columns: Sequence[str]
+    ) -> Batch:
+        start = totals_start(data, layout.delimiter)
+        if start is None or self._spans(data[:start], layout).unclosed is not None:
+            return self._parse(partition, layout, data, line, columns)
+        batch = self._parse(partition, layout, data[:start] or b"\n", line, columns)
+        place = f"line {line + count_lines(data[:start]) + 1}"
+        totals = Reject(place, "is a row of totals", value=data[start:].decode().strip())
+        return replace(batch, rejects=[*batch.rejects, totals])
 
     def _parse(
         self, partition: Partition, layout: CsvLayout, data: bytes, line: int, columns: Sequence[str]

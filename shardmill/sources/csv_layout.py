@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from shardmill import limits, sql
-from shardmill.errors import DataError
 from shardmill.sources.base import Partition, plain_name
+from shardmill.sources.csv_quotes import count_lines
 from shardmill.sources.text_files import HEAD_BYTES, encoding_of, open_utf8
 from shardmill.spec.sources import SourceSpec
 
@@ -34,7 +34,7 @@ def find_layout(partition: Partition, spec: SourceSpec, wanted: Sequence[str]) -
     encoding = "utf-8" if encoding in ("ascii", "utf-8-sig") else encoding
     with open_utf8(partition, encoding) as stream:
         head = stream.read(HEAD_BYTES)
-        while head.count(b"\n") <= (spec.skip_rows or 0) and len(head) < limits.RECORD_BYTES:
+        while count_lines(head) <= (spec.skip_rows or 0) and len(head) < limits.RECORD_BYTES:
             if not (more := stream.read(len(head))):
                 break
             head += more
@@ -57,10 +57,6 @@ def find_layout(partition: Partition, spec: SourceSpec, wanted: Sequence[str]) -
     searching = spec.skip_rows is None and not spec.column_names
     candidates = map(layout_at, filled[: _MOST_TITLE_LINES if searching else 1])
     layout = _naming_most(candidates, wanted) if wanted else _first_heading_a_table(candidates, lines)
-    if len(layout.names) > limits.COLUMNS:
-        raise DataError(
-            f"{partition.name} has {len(layout.names):,} columns; the limit is {limits.COLUMNS:,}."
-        )
     return _with_trailing_delimiter(layout, lines)
 
 

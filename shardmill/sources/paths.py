@@ -83,16 +83,18 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     suffix = path.suffix.lower()
     try:
         if suffix == ".zip":
-            with zipfile.ZipFile(path) as archive, archive.open(_only_member(archive, path)) as member:
+            with zipfile.ZipFile(path) as archive, _only_member(archive, path) as member:
                 yield member
         else:
             with _DECOMPRESSORS.get(suffix, open)(path, "rb") as stream:
                 yield stream
-    except (EOFError, zlib.error, gzip.BadGzipFile, zipfile.BadZipFile, lzma.LZMAError) as error:
+    except (EOFError, zlib.error, OSError, zipfile.BadZipFile, lzma.LZMAError) as error:
+        if getattr(error, "errno", None):  # the system's fault, not the file's
+            raise
         raise DataError(f"{path} is damaged or cut short ({error}). Copy or export it again.") from None
 
 
-def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
+def _only_member(archive: zipfile.ZipFile, path: Path) -> IO[bytes]:
     names = [
         entry.filename
         for entry in archive.infolist()
@@ -101,7 +103,10 @@ def _only_member(archive: zipfile.ZipFile, path: Path) -> str:
     tables = [name for name in names if format_of(Path(name))] or names
     if len(tables) != 1:
         raise DataError(f"{path} must hold one table, and holds {len(tables)}: {listing(tables)}. Unzip it.")
-    return tables[0]
+    try:
+        return archive.open(tables[0])
+    except RuntimeError as error:  # a password, or a method that Python lacks
+        raise DataError(f"{path} cannot be unpacked here ({error}). Unzip it.") from None
 
 
 class FileSource(Source):

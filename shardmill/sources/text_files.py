@@ -1,6 +1,7 @@
 """Text files as UTF-8 bytes, whatever they were saved in."""
 
 import codecs
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
@@ -14,29 +15,22 @@ from shardmill.sources.base import Partition
 from shardmill.sources.paths import open_bytes
 
 HEAD_BYTES = MIB
-# Other code pages cannot be told apart reliably, so they must be named.
-_DETECTED = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Likeliest first. Other code pages cannot be told apart reliably, so they must be named.
+_DETECTED = ["utf_8", "utf_32", "utf_16", "cp1252"]
 
 
 def encoding_of(partition: Partition) -> str:
     with open_bytes(partition.location) as stream:
         head = stream.read(HEAD_BYTES)
-    if len(head) == HEAD_BYTES:
-        head = _whole_characters(head)
-    match = charset_normalizer.from_bytes(
-        head, cp_isolation=_DETECTED, threshold=1.0, preemptive_behaviour=False
-    ).best()
-    if match is None:
+    if len(head) == HEAD_BYTES:  # it may end inside a character
+        head = head[: max(head.rfind(b"\n"), head.rfind(b"\r"))].ljust(HEAD_BYTES, b"\0")
+    # Tables are not prose: ranked by how natural they look, some UTF-8 files would pass for cp1252.
+    matches = charset_normalizer.from_bytes(
+        head, cp_isolation=_DETECTED, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not matches:
         raise DataError(f"{partition.name} is not text in a known encoding. Name it with `encoding:`.")
-    return codecs.lookup(match.encoding).name
-
-
-def _whole_characters(head: bytes) -> bytes:
-    """Cut after a line feed and to a multiple of four bytes, which splits no character of any UTF."""
-    end = head.rfind(b"\n")
-    while end > 0 and (end + 1) % 4 and b"\0" not in head[end - 1 : end + 2]:
-        end = head.rfind(b"\n", 0, end)
-    return head[: (end + 4) // 4 * 4] if end > 0 else head
+    return codecs.lookup(min((match.encoding for match in matches), key=_DETECTED.index)).name
 
 
 @contextmanager
