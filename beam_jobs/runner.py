@@ -14,6 +14,7 @@ import apache_beam as beam
 from apache_beam.options.pipeline_options import PipelineOptions
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 
+from shardmill import progress
 from shardmill.errors import explain
 from shardmill.files import atomically
 from shardmill.resources import worker_count
@@ -80,6 +81,7 @@ def beam_job(spec: Spec, workers: int | None = None) -> Iterator[Job]:
         direct_running_mode="in_memory",
         save_main_session=False,
     )
+    progress.emit(progress.Advance(0, 0.0))  # rates count from here, not from the imports before
     with scratch_folder(spec) as scratch:
         try:
             with beam.Pipeline(FnApiRunner(), options) as pipeline:

@@ -1,0 +1,56 @@
+"""The Prefect flow. Prefect retries the stages and shows hits and misses; the store decides them."""
+
+from typing import Any
+
+from prefect import flow, get_run_logger, task
+from prefect.cache_policies import NO_CACHE
+from prefect.runtime import flow_run, task_run
+from prefect.states import Completed, State
+
+from shardmill import progress
+from shardmill.errors import ShardmillError
+from shardmill.spec.pipeline import Stage
+
+from .session import current_session
+
+_FIRST_DELAY_SECONDS = 1
+_LONGEST_DELAY_SECONDS = 300
+
+
+def _is_transient(_task: Any, _run: Any, state: State) -> bool:
+    return isinstance(state.data, ShardmillError) and state.data.transient
+
+
+@task(cache_policy=NO_CACHE, persist_result=False, retry_condition_fn=_is_transient)
+def _run_stage(stage: Stage, after: object) -> State:
+    """`after` is the stage before's result, which links the two in Prefect's graph."""
+    session, logger = current_session.get(), get_run_logger()
+
+    def relay(event: progress.Event) -> None:
+        session.display.show(event)
+        if isinstance(event, progress.Note):
+            (logger.warning if event.warning else logger.info)(event.text)
+
+    progress.listen(relay)
+    try:
+        result = session.attempt(stage)
+    except ShardmillError as error:
+        if error.transient and task_run.run_count <= session.settings(stage).retries:
+            relay(progress.Note(f"{stage}: {error} Trying again.", warning=True))
+        raise
+    finally:
+        progress.listen(session.display.show)
+    logger.info(result.detail)
+    return Completed(name="Completed" if result.ran else "Cached", message=result.detail, data=result)
+
+
+@flow(name="shardmill", persist_result=False)
+def pipeline(spec: str, until: Stage | None, force: Stage | None, overrides: list[str]) -> None:
+    """The parameters are the run's record in Prefect. `overrides` are keys only: a value may be a secret."""
+    session, result = current_session.get(), None
+    session.flow_run = flow_run.id
+    for stage in session.build.stages:
+        retries = session.settings(stage).retries
+        delays = [min(_FIRST_DELAY_SECONDS * 4.0**n, _LONGEST_DELAY_SECONDS) for n in range(min(retries, 8))]
+        options = {"name": stage, "task_run_name": stage, "retries": retries, "retry_delay_seconds": delays}
+        result = _run_stage.with_options(**options)(stage, result)

@@ -1,0 +1,47 @@
+"""One run as its user sees it: each stage's attempts, timed, shown and summarized."""
+
+import time
+from contextvars import ContextVar
+from typing import Any
+from uuid import UUID
+
+from shardmill.errors import explain
+from shardmill.spec.pipeline import Stage, StageSpec
+
+from .build import Build, StageResult
+from .display import Display
+from .worker import Worker
+
+
+class Session:
+    def __init__(self, build: Build, worker: Worker, display: Display) -> None:
+        self.build, self.display, self._worker = build, display, worker
+        self.stages: dict[str, dict[str, Any]] = {}
+        self.flow_run: UUID | None = None
+
+    def settings(self, stage: Stage) -> StageSpec:
+        return self.build.spec.stages.get(stage, StageSpec())
+
+    def attempt(self, stage: Stage) -> StageResult:
+        started, timeout = time.monotonic(), self.settings(stage).timeout
+        self._worker.deadline = timeout and started + timeout
+        record = self.stages[stage] = {
+            "status": "failed",
+            "seconds": self.stages.get(stage, {}).get("seconds", 0.0),
+        }
+        self.display.begin(stage)
+        try:
+            result = self.build.run_stage(stage)
+        except Exception as error:
+            if (explained := explain(error)) is error:
+                raise
+            raise explained from error
+        finally:
+            record["seconds"] = round(record["seconds"] + time.monotonic() - started, 1)
+        record |= {"status": "ran" if result.ran else "cached", **result.counts}
+        self.display.end(stage, record, result.detail)
+        return result
+
+
+# Flow parameters are stored by Prefect, so the live objects travel beside them.
+current_session: ContextVar[Session] = ContextVar("current_session")

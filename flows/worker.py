@@ -1,0 +1,80 @@
+"""Run heavy stages in a child process, so that a time-out really ends them and their memory is returned."""
+
+import multiprocessing
+import signal
+import time
+from collections.abc import Sequence
+from typing import IO, Any
+
+from shardmill import progress
+from shardmill.errors import ShardmillError, TransientError
+
+from .processes import Child
+
+BEAM = "_beam_jobs"
+_POLL_SECONDS = 0.2
+_ENVIRONMENTS = {
+    # Beam workers leave the GPU alone, and take their parallelism from Beam.
+    BEAM: {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"},
+    "_trainer": {},
+}
+
+
+class Worker:
+    """One child serves all the Beam stages and another the trainer's, because imports take seconds."""
+
+    def __init__(self, log: IO[str]) -> None:
+        self._log = log
+        self._child: Child | None = None
+        self._package = ""
+        self.deadline: float | None = None  # on the monotonic clock
+
+    def start(self, modules: Sequence[str]) -> None:
+        """Begin importing `modules`, which are all of one package, without waiting for it."""
+        package = modules[0].split(".")[0]
+        if self._child and self._package == package:
+            return
+        self.stop()
+        self._connection, theirs = multiprocessing.Pipe()
+        with theirs:
+            environment = {"KERAS_BACKEND": "tensorflow", **_ENVIRONMENTS[package]}
+            self._child = Child("worker_main", theirs.fileno(), self._log, environment, modules)
+        self._package = package
+
+    def stop(self) -> int | None:
+        child, self._child = self._child, None
+        if child is None:
+            return None
+        self._connection.close()
+        return child.end()
+
+    def __call__(self, function: str, *arguments: Any) -> None:
+        self.start([function.split(":")[0]])
+        try:
+            self._connection.send((function, arguments))
+            while (message := self._receive()) is not None:
+                if isinstance(message, ShardmillError):
+                    raise message
+                progress.emit(message)
+        except (EOFError, ConnectionError):
+            raise _died(self.stop()) from None
+        except BaseException:
+            self.stop()
+            raise
+
+    def _receive(self) -> Any:
+        assert self._child is not None
+        while True:
+            if self.deadline is not None and time.monotonic() > self.deadline:
+                raise TransientError("The stage ran past its `timeout` and was ended.")
+            if self._connection.poll(_POLL_SECONDS):
+                return self._connection.recv()
+            # A process that the user's code forked may hold the pipe open.
+            if self._child.process.poll() is not None:
+                raise EOFError
+
+
+def _died(status: int | None) -> TransientError:
+    if status == -signal.SIGKILL:
+        return TransientError("The worker process was killed. If memory ran out, lower `memory` in the spec.")
+    return TransientError(f"The worker process died with status {status}.")
