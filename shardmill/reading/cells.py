@@ -109,6 +109,8 @@ def floats(numbers: pa.Array) -> np.ndarray:
 def decoded(cells: pa.Array) -> pa.Array:
     """Bytes as text, where numbers or times are expected of them."""
     try:
+        if is_text(cells.type):
+            cells.validate(full=True)  # Parquet's reader does not
         return cells.cast(pa.large_binary()).cast(pa.large_string()) if is_bytes(cells.type) else cells
     except pa.ArrowInvalid:
         raise Unreadable("it holds bytes that are not text") from None

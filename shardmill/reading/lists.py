@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import sql
-from shardmill.reading.cells import Habits, Unreadable, distinct, flags, is_list, is_text, plain
+from shardmill.reading.cells import Habits, Unreadable, decoded, distinct, flags, is_list, is_text, plain
 from shardmill.reading.fields import Field
 
 # JSON, or else Python's spelling, unless it has escapes or NumPy's bare spaces, which the cast would misread.
@@ -56,7 +56,7 @@ def flatten(cells: pa.Array, field: Field, habits: Habits) -> Flat:
     if pa.types.is_null(cells.type):
         return Flat(cells[:0], np.zeros(len(cells), np.int64), unparsed)
     if is_text(cells.type):
-        spellings, positions = distinct(cells)
+        spellings, positions = distinct(decoded(cells))
         text = habits.as_quantities(spellings)
         if field.size:
             text = pc.replace_substring_regex(

@@ -6,7 +6,7 @@ feature or neighbouring row has a say. Each cell's hash is mixed with its column
 are summed, so column order, file format and new empty columns make no difference.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -35,8 +35,26 @@ def assign_splits(
 
 
 def row_hashes(columns: Mapping[str, pa.Array], habits: Habits) -> np.ndarray:
-    total = sum(_salted(_hash(cells, habits), name) for name, cells in columns.items())
+    total = sum(_salted(hashes, name) for name, hashes in _hash_columns(columns, habits))
     return _mix(np.asarray(total, np.uint64))
+
+
+def _hash_columns(columns: Mapping[str, pa.Array], habits: Habits) -> Iterator[tuple[str, np.ndarray]]:
+    """Text columns are read in one go: setting up the patterns for each would slow a wide table down."""
+    names, spellings, positions = [], [], []
+    for name, cells in columns.items():
+        if is_text(cells.type.value_type if pa.types.is_dictionary(cells.type) else cells.type):
+            values, places = distinct(cells)
+            names.append(name)
+            spellings.append(values.cast(pa.large_string()))
+            positions.append(places)
+        else:
+            yield name, _hash(cells, habits)
+    if names:
+        hashes = _hash_text(pa.concat_arrays(spellings), habits)
+        starts = offsets_of(np.array([len(values) for values in spellings]))
+        for name, start, places in zip(names, starts[:-1], positions, strict=True):
+            yield name, hashes[start:][places]
 
 
 def hash_bytes(values: pa.Array) -> np.ndarray:
@@ -117,6 +135,11 @@ def _hash(cells: pa.Array, habits: Habits) -> np.ndarray:
 
 
 def _hash_text(values: pa.Array, habits: Habits) -> np.ndarray:
+    try:
+        values.validate(full=True)
+    except pa.ArrowInvalid:  # some Parquet writers put any bytes in a text column
+        raw = values.cast(pa.large_binary()).to_pylist()
+        values = pa.array([(each or b"").decode(errors="replace") for each in raw], pa.large_string())
     text = habits.as_quantities(values)
     numbers = spelt_numbers(text, ".")
     if (commas := np.isnan(numbers) & flags(pc.match_substring_regex(text, "[.,]"))).any():

@@ -120,12 +120,16 @@ def seconds_in_either_order(text: pa.Array) -> np.ndarray:
         # DuckDB's %Y takes two digits as well, so it is tried last.
         dates = sorted(_DATES, key=lambda date: ("%Y" in date, date.startswith("%Y")))
         times = [time[1:] for time in _TIMES if time and "%z" not in time]
-        date = f"try_strptime(regexp_extract(cell, '^(?:{_SPELT_DATE})'), {dates})"
-        time = rf"try_strptime(regexp_extract(cell, '\d+:.*'), {times})::TIME"
-        seconds[spelt] = floats(
-            sql.evaluate(f"epoch({date}) + coalesce(epoch({time}), 0)", text.filter(spelt))
-        )
+        parts = pc.extract_regex(text.filter(spelt), f"^(?P<date>{_SPELT_DATE})[ T]?(?P<time>.*)")
+        day = _once_each(f"epoch(try_strptime(cell, {dates}))", parts.field("date"))
+        time = _once_each(f"coalesce(epoch(try_strptime(cell, {times})::TIME), 0)", parts.field("time"))
+        seconds[spelt] = day + time
     return seconds
+
+
+def _once_each(expression: str, text: pa.Array) -> np.ndarray:
+    values, positions = distinct(text)
+    return floats(sql.evaluate(expression, values))[positions]
 
 
 def _any_spelling(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
@@ -158,8 +162,9 @@ def _any_spelling(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
             if fits[rival] == fits[best] and differs.any():
                 row = int(differs.argmax())
                 raise Unreadable(
-                    f"{shown(cells[row].as_py())} can be read with the day or the month first, and the rows "
-                    f"around it do not settle which. Give the feature `format: '{best}'` or `format: '{rival}'`",
+                    f"{shown(cells[row].as_py())} can be read with the day or the month first, and the "
+                    "rows around it do not settle which. "
+                    f"Give the feature `format: '{best}'` or `format: '{rival}'`",
                     int(left[row]),
                 )
         chosen.append(best)

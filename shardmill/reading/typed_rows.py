@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from shardmill import limits
 from shardmill.errors import DataError, suggest
 from shardmill.reading import lists, numbers
-from shardmill.reading.cells import Habits, Unreadable, flags, is_bytes, is_list, is_text, plain
+from shardmill.reading.cells import Habits, Unreadable, decoded, flags, is_bytes, is_list, is_text, plain
 from shardmill.reading.fields import Field, Reading
 from shardmill.reading.splits import assign_splits
 from shardmill.reading.timestamps import to_seconds
@@ -120,11 +120,14 @@ class PartitionReader:
             if field.kind in ("number", "integer") and not field.is_list
         }
         text = {field: column for field, column in text.items() if is_text(column.type)}
+        for field, column in text.items():
+            with self._explained(field):
+                text[field] = decoded(column)
         quick = {field: numbers.quick_numbers(column, habits) for field, column in text.items()}
         if habits.decimal is None:
             slow = [column for field, column in text.items() if quick[field] is None]
             if batch.may_use_decimal_comma or any(
-                pc.any(pc.match_substring(each, ",")).as_py() for each in slow
+                pc.any(pc.match_substring_regex(each, r",|\.\d{3}\.")).as_py() for each in slow
             ):
                 with self._explained(None, batch):
                     numbers.settle_decimal(((field.column, column) for field, column in text.items()), habits)

@@ -1,5 +1,6 @@
 """CSV and TSV files. Every cell is read as text, and typed later by the feature that uses it."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,9 @@ from shardmill.sources.csv_quotes import QuotedSpans, count_lines
 from shardmill.sources.csv_totals import totals_start
 from shardmill.sources.paths import FileSource, is_compressed
 from shardmill.sources.text_files import not_text, open_utf8
+
+# Arrow parses twice as fast in blocks that fit the processor's cache.
+BLOCK_BYTES = limits.MIB
 
 
 @dataclass(frozen=True)
@@ -117,8 +121,8 @@ class CsvSource(FileSource):
             try:
                 data.decode()
             except UnicodeDecodeError as error:
-                place = f"{partition.name}, line {line + spans.line_at(error.start) + 1},"
-                raise not_text(place, layout.encoding, error) from None
+                where = f"{partition.name}, line {line + spans.line_at(error.start) + 1},"
+                raise not_text(where, layout.encoding, error) from None
 
         wanted = set(columns)
         positions = [n for n, name in enumerate(layout.names) if name in wanted]
@@ -153,22 +157,33 @@ def _split_cells(
     spans: QuotedSpans, layout: CsvLayout, positions: Sequence[int]
 ) -> tuple[pa.RecordBatch, list[arrow_csv.InvalidRow]]:
     """The rows' cells at `positions`, and the rows that have too few or too many."""
+    data = spans.without_padding()
+    quoted = bool(spans.opens.size)
+    # Arrow drops the LF of a CRLF that falls between two blocks, even inside quotes.
+    if not (quoted and b"\r" in data):
+        with contextlib.suppress(pa.ArrowInvalid):  # a row is longer than a block
+            return _split_in_blocks(data, BLOCK_BYTES, quoted, layout, positions)
+    return _split_in_blocks(data, len(data) + 1, quoted, layout, positions)
+
+
+def _split_in_blocks(
+    data: bytes, block_bytes: int, quoted: bool, layout: CsvLayout, positions: Sequence[int]
+) -> tuple[pa.RecordBatch, list[arrow_csv.InvalidRow]]:
     ragged = []
 
     def set_aside(row: arrow_csv.InvalidRow) -> str:
         ragged.append(row)
         return "skip"
 
-    data = spans.without_padding()
     keys = [str(position) for position in positions] or ["0"]
     table = arrow_csv.read_csv(
         pa.BufferReader(data),
         arrow_csv.ReadOptions(
-            use_threads=False, block_size=len(data) + 1, column_names=list(map(str, range(len(layout.names))))
+            use_threads=False, block_size=block_bytes, column_names=list(map(str, range(len(layout.names))))
         ),
         arrow_csv.ParseOptions(
             delimiter=layout.delimiter,
-            newlines_in_values=bool(spans.opens.size),
+            newlines_in_values=quoted,
             invalid_row_handler=set_aside,
         ),
         arrow_csv.ConvertOptions(

@@ -47,13 +47,12 @@ class QuotedSpans:
         return beyond | self._separates[self._bytes.take(positions, mode="clip")]
 
     def _skip_spaces(self, positions: np.ndarray, step: int) -> np.ndarray:
-        moving = np.flatnonzero(self._bytes.take(positions, mode="clip") == _SPACE)
-        while moving.size:
-            at = positions[moving]
-            moving = moving[
-                (at >= 0) & (at < len(self._bytes)) & (self._bytes.take(at, mode="clip") == _SPACE)
-            ]
-            positions[moving] += step
+        within = (positions >= 0) & (positions < len(self._bytes))
+        moving = np.flatnonzero(within & (self._bytes.take(positions, mode="clip") == _SPACE))
+        if moving.size:
+            edges = np.flatnonzero(np.diff(self._bytes == _SPACE, prepend=False, append=False))
+            run_end = np.searchsorted(edges, positions[moving], "right")
+            positions[moving] = edges[run_end] if step > 0 else edges[run_end - 1] - 1
         return positions
 
     @property

@@ -7,7 +7,7 @@ _SEARCHED_BYTES = 2**16
 
 
 def totals_start(data: bytes, delimiter: str) -> int | None:
-    """Where the last line starts, if it is a word for "total" that no row above has, and then only numbers."""
+    """Where the last line starts, if it is a word for "total" that no row above has, then only numbers."""
     offset = max(0, len(data) - _SEARCHED_BYTES)
     tail = data[offset:].rstrip(b" \r\n" + delimiter.encode())
     start = offset + max(tail.rfind(b"\n"), tail.rfind(b"\r")) + 1
