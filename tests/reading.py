@@ -1,0 +1,70 @@
+"""Read a source into plain Python values, the way ingest does."""
+
+import math
+from dataclasses import dataclass, field
+
+import pyarrow as pa
+
+from shardmill.fingerprints import Fingerprints
+from shardmill.reading.fields import plan_reading, spec_fields
+from shardmill.reading.typed_rows import PartitionReader
+from shardmill.sources import csv, parquet
+from shardmill.sources.registry import open_source
+from shardmill.spec.load import make_spec
+from shardmill.spec.sources import SPLITS
+
+
+@dataclass
+class Result:
+    columns: dict = field(default_factory=dict)  # of the usable rows; missing numbers are None
+    splits: list = field(default_factory=list)
+    rejects: list = field(default_factory=list)
+    read: int = 0
+
+
+def shrink_pieces(monkeypatch, size):
+    for module in (csv, parquet):
+        monkeypatch.setattr(module, "PIECE_BYTES", size)
+    monkeypatch.setattr(csv, "BLOCK_BYTES", max(size // 3, 8))
+
+
+def readers(path, features, *, label=None, shares=None, **options):
+    """Each partition's reader and pieces. Nothing has been read yet."""
+    document = {"name": "t", "sources": [{"path": path.name, **options}], "features": features}
+    document |= {key: value for key, value in {"label": label, "split": shares}.items() if value}
+    spec = make_spec(document, path.parent)
+    reading = plan_reading(spec, spec_fields(spec), spec.sources[0].split)
+    source = open_source(spec.sources[0], spec.folder, reading.columns)
+    return [
+        (PartitionReader(source, partition, reading), source.pieces(partition))
+        for partition in source.partitions(Fingerprints())
+    ]
+
+
+def read(path, features, **options):
+    result = Result()
+    for reader, pieces in readers(path, features, **options):
+        for piece in pieces:
+            for typed in reader.read(piece):
+                for name, values in typed.rows.filter(pa.array(typed.usable)).to_pydict().items():
+                    result.columns.setdefault(name, []).extend(map(_plain, values))
+                result.splits += [SPLITS[split] for split in typed.splits[typed.usable]]
+                result.rejects += typed.rejects
+                result.read += typed.read
+    assert result.read == len(result.splits) + len(result.rejects)
+    return result
+
+
+def _plain(value):
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return None if isinstance(value, float) and math.isnan(value) else value
+
+
+def saved(folder, content, name="t.csv"):
+    path = folder / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path
