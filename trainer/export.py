@@ -12,18 +12,15 @@ from shardmill.dataset.tf_input import tensor_dtype
 from shardmill.features.fitted import Fitted
 
 from .outputs import predictions, scores
-from .serving_inputs import load_transform
+from .serving_inputs import load_transform, signature_of
 
 
 def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> None:
     """`source` is the tf.Transform folder."""
     label, transform = fitted.label, load_transform(fitted, source)
     assert label is not None
-    signature: dict[str, tf.TensorSpec] = {}
-    for name, each in transform.inputs.items():
-        signature |= each.signature(name)
 
-    @tf.function(input_signature=[signature])
+    @tf.function(input_signature=[signature_of(transform.inputs)])
     def serve(request: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         raw = {name: each.read(name, request) for name, each in transform.inputs.items()}
         features = _as_stored(transform(raw, _row_count(raw)), fitted.columns)
@@ -60,9 +57,7 @@ def _as_stored(outputs: Mapping[str, Any], columns: Sequence[Column]) -> dict[st
     tensors, features = dict(outputs), {}
     for column in columns:
         if column.is_input and column.sparse and column.role != "mask":
-            tensors[column.name], tensors[f"{column.name}_mask"] = _padded(
-                outputs[column.name], column.shape[0]
-            )
+            tensors[column.name], tensors[f"{column.name}_mask"] = _padded(outputs[column.name], column)
     for column in columns:
         if column.is_input:
             values = tf.reshape(tensors[column.name], [-1, *column.shape])
@@ -78,10 +73,10 @@ def _rounded_to_half(values: tf.Tensor) -> tf.Tensor:
     return tf.cast(halves, tf.float32)
 
 
-def _padded(lists: Any, width: int) -> tuple[tf.Tensor, tf.Tensor]:
-    """Each row's values moved to the left and padded or cut to `width`, and the mask of the real ones."""
+def _padded(lists: Any, column: Column) -> tuple[tf.Tensor, tf.Tensor]:
+    """Each row's values moved to the left and padded or cut to the column, and the mask of the real ones."""
     if isinstance(lists, tf.SparseTensor):
         lists = tf.sparse.reorder(lists)
         lists = tf.RaggedTensor.from_value_rowids(lists.values, lists.indices[:, 0], lists.dense_shape[0])
-    lists = lists.merge_dims(1, -1)
-    return lists.to_tensor(shape=[None, width]), tf.sequence_mask(lists.row_lengths(), width)
+    (width,), filler = column.shape, tf.cast(column.first_id, lists.dtype)
+    return lists.to_tensor(filler, shape=[None, width]), tf.sequence_mask(lists.row_lengths(), width)

@@ -1,7 +1,6 @@
 """The built-in models. They use stock Keras layers only, so `model.keras` loads without Shardmill."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 
 import keras
@@ -14,11 +13,11 @@ from shardmill.spec.pipeline import ModelSpec, Spec
 
 from .outputs import in_label_units, output_width
 from .user_model import build_user_model
+from .wiring import as_model, named_input
 
 _HIDDEN = (128, 64)
 _DROPOUT = 0.1
 _WIDEST_EMBEDDING = 32
-_OUTPUT_LAYER = "output"
 
 Tensors = Mapping[str, keras.KerasTensor]
 
@@ -28,26 +27,21 @@ def build_model(spec: Spec, fitted: Fitted) -> keras.Model:
     assert fitted.label is not None
     keras.utils.set_random_seed(spec.train.seed)
     columns = [column for column in fitted.columns if column.is_input]
-    inputs = {column.name: _input(column, position) for position, column in enumerate(columns)}
+    inputs = {column.name: named_input(column) for column in columns}
     if spec.model.build:
         return build_user_model(spec, inputs, columns, fitted.label)
     if spec.model.type == "linear":
         output = _linear(inputs, columns, output_width(fitted.label))
     else:
         output = _mlp(inputs, columns, output_width(fitted.label), spec.model)
-    return keras.Model(inputs, in_label_units(output, fitted.label), name=spec.model.type)
+    return as_model(inputs, in_label_units(output, fitted.label))
 
 
 def start_at_base_rates(model: keras.Model, class_totals: np.ndarray) -> None:
     """Spare a built-in model the many steps that it would spend on learning that a class is rare."""
-    bias, logs = model.get_layer(_OUTPUT_LAYER).bias, np.log(class_totals + class_totals.mean() * 1e-4)
+    *_, last = (layer for layer in model.layers if isinstance(layer, layers.Dense))
+    bias, logs = last.bias, np.log(class_totals + class_totals.mean() * 1e-4)
     bias.assign(np.diff(logs) if bias.shape[0] == 1 else logs - logs.mean())
-
-
-def _input(column: Column, position: int) -> keras.KerasTensor:
-    # A bare feature name such as `cast` or `dense` could clash with one that Keras gives a layer.
-    name = f"{re.sub(r'[^A-Za-z0-9_]', '_', column.name).lstrip('_')}_input_{position}".lstrip("_")
-    return keras.Input(column.shape, dtype="string" if column.is_string else column.dtype, name=name)
 
 
 def _mlp(inputs: Tensors, columns: Sequence[Column], width: int, model: ModelSpec) -> keras.KerasTensor:
@@ -63,7 +57,7 @@ def _mlp(inputs: Tensors, columns: Sequence[Column], width: int, model: ModelSpe
         hidden = layers.Dense(units, activation="relu")(hidden)
         if dropout:
             hidden = layers.Dropout(dropout)(hidden)
-    return layers.Dense(width, name=_OUTPUT_LAYER)(hidden)
+    return layers.Dense(width)(hidden)
 
 
 def _linear(inputs: Tensors, columns: Sequence[Column], width: int) -> keras.KerasTensor:
@@ -77,7 +71,7 @@ def _linear(inputs: Tensors, columns: Sequence[Column], width: int) -> keras.Ker
             effects.append(effect)
     # Without numbers, the dense layer is there for its bias.
     numbers = _joined(_numbers(inputs, columns) or [ops.zeros_like(effects[0])])
-    output = layers.Dense(width, kernel_initializer="zeros", name=_OUTPUT_LAYER)(numbers)
+    output = layers.Dense(width, kernel_initializer="zeros")(numbers)
     return layers.Add()([output, *effects]) if effects else output
 
 
@@ -87,9 +81,7 @@ def _embedding_width(ids: int) -> int:
 
 def _embedded(inputs: Tensors, column: Column, width: int, initializer: str) -> keras.KerasTensor:
     assert column.ids is not None
-    ids = inputs[column.name]
-    if column.first_id:  # padding is 0, which may lie outside the column's range
-        ids = ops.maximum(ids - column.first_id, 0)
+    ids = inputs[column.name] - column.first_id if column.first_id else inputs[column.name]
     vectors = layers.Embedding(column.ids, width, embeddings_initializer=initializer)(ids)
     mask = _mask(inputs, column)
     return _flat(vectors) if mask is None else _mean_where(vectors, mask)

@@ -1,6 +1,8 @@
 """The exported model's raw inputs, and their way through the fitted transform."""
 
+import keyword
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,6 +11,7 @@ from typing import Any, Protocol
 import tensorflow as tf
 from tensorflow_metadata.proto.v0 import schema_pb2
 
+from shardmill.errors import SpecError
 from shardmill.features.fitted import Fitted, UserTransform
 from shardmill.reading.tfx_schema import parse_schema
 
@@ -22,14 +25,33 @@ class RawInput:
     dtype: tf.DType
     is_list: bool = False
 
-    def signature(self, name: str) -> dict[str, tf.TensorSpec]:
-        dtypes = {name: self.dtype, f"{name}_lengths": tf.int64} if self.is_list else {name: self.dtype}
-        return {key: tf.TensorSpec([None], dtype, name=key) for key, dtype in dtypes.items()}
+    def specs(self, name: str) -> list[tf.TensorSpec]:
+        values = tf.TensorSpec([None], self.dtype, signature_name(name))
+        lengths = tf.TensorSpec([None], tf.int64, signature_name(f"{name}_lengths"))
+        return [values, lengths] if self.is_list else [values]
 
     def read(self, name: str, request: Tensors) -> Any:
-        if self.is_list:
-            return tf.RaggedTensor.from_row_lengths(request[name], request[f"{name}_lengths"])
-        return request[name]
+        tensors = [request[spec.name] for spec in self.specs(name)]
+        return tf.RaggedTensor.from_row_lengths(*tensors) if self.is_list else tensors[0]
+
+
+def signature_name(name: str) -> str:
+    """TensorFlow makes a signature's inputs into Python parameters, so each needs a name fit for one."""
+    name = re.sub(r"\W", "_", name, flags=re.ASCII)
+    if keyword.iskeyword(name) or name == "self":
+        return f"{name}_"
+    return name if name[0].isalpha() else f"arg_{name}"
+
+
+def signature_of(inputs: Mapping[str, RawInput]) -> dict[str, tf.TensorSpec]:
+    owners: dict[str, str] = {}
+    for name, each in inputs.items():
+        for spec in each.specs(name):
+            if (other := owners.setdefault(spec.name.lower(), name)) != name:
+                raise SpecError(
+                    f"The inputs {other!r} and {name!r} would both be served as {spec.name!r}. Rename one."
+                )
+    return {spec.name: spec for name, each in inputs.items() for spec in each.specs(name)}
 
 
 _BY_FEATURE_TYPE = {

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import keras
@@ -27,11 +27,9 @@ def choose_device() -> str:
     gpus = tf.config.get_visible_devices("GPU")
     if not gpus:
         return "CPU"
-    try:
+    with suppress(RuntimeError):  # the process has used its GPUs already, which fixes the setting
         for gpu in gpus:
             tf.config.experimental.set_memory_growth(gpu, True)
-    except RuntimeError:  # the process has used its GPUs already, which fixes the setting
-        pass
     return f"GPU ({tf.config.experimental.get_device_details(gpus[0]).get('device_name', gpus[0].name)})"
 
 

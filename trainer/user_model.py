@@ -14,6 +14,7 @@ from shardmill.hooks import load_hook, running_user_code
 from shardmill.spec.pipeline import Spec
 
 from .outputs import in_label_units, input_signature, last_operation, output_width
+from .wiring import as_model
 
 # These cannot go below zero, so they cannot be meant as standard scores.
 _NON_NEGATIVE_OPS = ("Sigmoid", "Relu", "Softplus", "Exp")
@@ -35,17 +36,17 @@ def build_user_model(
     hook = spec.model.build
     assert hook is not None
     # Where ids start at -1, an embedding takes that as its last row, which no other id uses.
-    ids = {each.name: each.ids + max(each.first_id, 0) for each in columns if each.role == "id" and each.ids}
+    ids = {each.name: each.ids for each in columns if each.role == "id" and each.ids}
     info = ModelInfo(label.task, output_width(label), label.classes, ids)
     build = load_hook(spec, hook)
     with running_user_code(spec, hook):
         output = _checked(hook, _output_of(build(dict(inputs), info), inputs), info)
-        model = keras.Model(_used(inputs, output), output)
+        model = as_model(inputs, output)
         if not model.trainable_variables:
             raise SpecError(f"{hook}: the model has no trainable weights.")
         if label.classes or _final_operation(model) in _NON_NEGATIVE_OPS:
             return model
-        return keras.Model(model.input, in_label_units(output, label))
+        return as_model(inputs, in_label_units(output, label))
 
 
 def _output_of(built: Any, inputs: dict[str, keras.KerasTensor]) -> Any:
@@ -74,18 +75,6 @@ def _checked(hook: str, result: Any, info: ModelInfo) -> keras.KerasTensor:
             f"(None, {info.outputs}). End the model with `keras.layers.Dense(info.outputs)`."
         )
     return outputs[0]
-
-
-def _used(inputs: dict[str, keras.KerasTensor], output: keras.KerasTensor) -> dict[str, keras.KerasTensor]:
-    """Keras refuses a model with an input that leads nowhere."""
-    reached, pending = set(), [output]
-    while pending:
-        tensor = pending.pop()
-        if id(tensor) not in reached:
-            reached.add(id(tensor))
-            operation, node, _ = tensor._keras_history
-            pending += operation._inbound_nodes[node].input_tensors
-    return {name: tensor for name, tensor in inputs.items() if id(tensor) in reached}
 
 
 def _final_operation(model: keras.Model) -> str:
