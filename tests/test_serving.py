@@ -29,7 +29,7 @@ for name, requests in json.load(sys.stdin).items():
     answers[name] = {"inputs": {key: each.dtype.name for key, each in inputs.items()}}
     for title, request in requests.items():
         try:
-            outputs = serve(**{key: tf.constant(values, inputs[key].dtype) for key, values in request.items()})
+            outputs = serve(**{key: tf.constant(each, inputs[key].dtype) for key, each in request.items()})
             answers[name][title] = {key: each.numpy().tolist() for key, each in outputs.items()}
         except tf.errors.InvalidArgumentError as error:
             answers[name][title] = error.message

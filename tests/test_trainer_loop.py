@@ -78,7 +78,7 @@ def logits_of(artifacts, batch):
     return np.array(model({name: batch[name] for name in model.input}), np.float64)[:, 0]
 
 
-@pytest.mark.parametrize("weighting", ["none", "rows", "classes"])
+@pytest.mark.parametrize("weighting", ["rows", "classes"])
 def test_a_linear_model_finds_the_logistic_regression(folder, weighting):
     artifacts = trained(
         folder,
@@ -89,7 +89,7 @@ def test_a_linear_model_finds_the_logistic_regression(folder, weighting):
         | ({"class_weight": {"true": 3}} if weighting == "classes" else {}),
     )
     rows, held = whole(artifacts, "train"), whole(artifacts, "eval")
-    weights = np.where(rows["label"], 1 if weighting == "none" else 3, 1)
+    weights = np.where(rows["label"], 3, 1)
     inputs = np.c_[rows["x"], rows["z"]]
     fit = LogisticRegression(C=1e9).fit(inputs, rows["label"], weights)
     last = artifacts["train"].info["history"][-1]

@@ -34,7 +34,7 @@ from keras import layers
 
 def build(inputs, info):
     x = layers.Reshape((1,))(inputs["dense"])
-    ones = {{"kernel_initializer": "ones"}}
+    ones = {{"kernel_initializer": "ones", "name": "head"}}
     return {result}
 """
 

@@ -140,7 +140,7 @@ class _Regression(Tally):
 
     def verdict(self) -> Verdict:
         gain, loss = self._gain / self.weight, self._squared / self.weight
-        spread = self._gain_moments @ [gain**2, -2 * gain, 1]
+        spread = float(self._gain_moments @ [gain**2, -2 * gain, 1])
         margin = _STANDARD_ERRORS * math.sqrt(max(spread, 0.0)) / self.weight
         constant, lucky = (math.sqrt(max(loss + gain - less, 0.0)) for less in (0.0, margin))
         text = (
