@@ -27,4 +27,4 @@ lint: setup
 
 # Pins whatever is installed now.
 constraints:
-	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable | grep -vE '^(pip|setuptools)==' > constraints.txt
+	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable | grep -vE '^pip==' > constraints.txt

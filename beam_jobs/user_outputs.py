@@ -121,11 +121,9 @@ class UserEncoder:
         tensors, label = self._graph(rows), self._fitted.label
         cells = dict(zip(rows.schema.names, rows.columns, strict=True))
         if label and (name := self._user.label_output):
-            cells["label"] = single_values(
-                tensors.pop(name), name, not label.classes or label.above is not None
-            )
+            cells["label"] = single_values(tensors[name], name, not label.classes or label.above is not None)
         if name := self._user.weight_output:
-            cells["weight"] = single_values(tensors.pop(name), name, numeric=True)
+            cells["weight"] = single_values(tensors[name], name, numeric=True)
         outputs = {}
         for column in self._fitted.columns:
             if column.name in tensors and column.sparse:

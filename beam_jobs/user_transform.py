@@ -76,8 +76,14 @@ def fit_user_transform(
             spec.label, counts, sum((survey.moments for survey in by_split["train"]), Moments())
         )
     domains = {each.name: each.int_domain for each in schema.feature if each.int_domain.is_categorical}
-    outputs = [name for name in sorted(tensors) if name not in (label_output, weight_output)]
-    columns = [each for name in outputs for each in _columns(name, tensors[name], domains.get(name), longest)]
+    columns = []
+    for name in sorted(tensors):
+        described = _columns(name, tensors[name], domains.get(name), longest)
+        if name not in (label_output, weight_output):
+            columns += described
+        elif name not in ("label", "weight"):
+            # Also carried under its own name, where `transformed_feature_spec()` will look for it.
+            columns += [column.model_copy(update={"role": "keep"}) for column in described]
     columns += other_columns(label, bool(spec.label and spec.label.weight), kept)
     _check_names(hook, columns)
 
