@@ -11,6 +11,7 @@ import tensorflow_transform.beam as tft_beam
 from tensorflow_metadata.proto.v0.schema_pb2 import TensorRepresentation
 from tfx_bsl.tfxio.tensor_adapter import TensorAdapterConfig
 
+from shardmill.features.encoding import rank_knots
 from shardmill.features.fitted import (
     CYCLES,
     FIRST_TOKEN_ID,
@@ -127,13 +128,14 @@ def _scaled(values: tf.Tensor, feature: FittedFeature) -> tf.Tensor:
 
 
 def _rank(values: tf.Tensor, boundaries: tuple[float, ...]) -> tf.Tensor:
-    """What tft.apply_buckets_with_interpolation computes, but in float64 throughout."""
-    edges, last = _double(boundaries), len(boundaries) - 1
+    """Like tft.apply_buckets_with_interpolation, but in float64, and with no jump at a repeated boundary."""
+    edges, ranks = map(_double, rank_knots(boundaries))
     above = tf.reshape(tf.searchsorted(edges, tf.reshape(values, [-1]), side="right"), tf.shape(values))
-    lower = tf.maximum(above - 1, 0)
-    start, end = tf.gather(edges, lower), tf.gather(edges, tf.minimum(above, last))
-    ranks = (tf.cast(lower, tf.float64) + tf.math.divide_no_nan(values - start, end - start)) / last
-    return tf.ensure_shape(ranks, values.shape)
+    lower, upper = tf.maximum(above - 1, 0), tf.minimum(above, edges.shape[0] - 1)
+    start, end = tf.gather(edges, lower), tf.gather(edges, upper)
+    least, most = tf.gather(ranks, lower), tf.gather(ranks, upper)
+    share = tf.math.divide_no_nan(values - start, end - start)
+    return tf.ensure_shape(least + share * (most - least), values.shape)
 
 
 def _time_parts(seconds: tf.Tensor, feature: FittedFeature) -> tf.Tensor:

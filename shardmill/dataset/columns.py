@@ -95,3 +95,13 @@ def join(parts: Sequence[Packed]) -> Packed:
     if len(parts) == 1:
         return parts[0]
     return {name: np.concatenate([part[name] for part in parts], axis=1) for name in parts[0]}
+
+
+def stored_columns(columns: Sequence[Column], float_dtype: str) -> list[Column]:
+    """With `float_dtype` applied to the model's inputs. Labels, weights and kept values stay exact."""
+    return [
+        column.model_copy(update={"stored": float_dtype})
+        if (column.role, column.dtype) == ("number", "float32")
+        else column
+        for column in columns
+    ]

@@ -82,8 +82,18 @@ def _scaled(values: np.ndarray, feature: FittedFeature) -> np.ndarray:
     elif feature.scale == "min_max":
         values = 0.5 + 0.5 * np.tanh(values / 2)  # the sigmoid, as tft.scale_to_0_1 treats a constant column
     elif feature.scale == "quantiles":
-        values = np.interp(values, feature.boundaries, np.linspace(0, 1, len(feature.boundaries)))
+        values = np.interp(values, *rank_knots(feature.boundaries))
     return values.astype(np.float32)
+
+
+def rank_knots(boundaries: tuple[float, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct quantile boundaries, each with the highest of its ranks.
+
+    Interpolating between repeats would make the rank jump at a column's commonest values, where a rounding
+    error at serving time would then change the model's input.
+    """
+    edges, repeats = np.unique(boundaries, return_counts=True)
+    return edges, (np.cumsum(repeats) - 1) / (len(boundaries) - 1)
 
 
 def _time_parts(seconds: np.ndarray, feature: FittedFeature) -> np.ndarray:

@@ -1,5 +1,6 @@
 """From merged statistics to fitted features, the label's classes and the stored columns."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -107,7 +108,8 @@ def fit_label(
         positive = tuple(class_names(pa.array(label.positive)).to_pylist())
         if not set(positive) & set(values):
             raise DataError(
-                f"label.positive: no row has {listing(positive)} in {label.column!r}. Its values are {listing(values)}."
+                f"label.positive: no row has {listing(positive)} in {label.column!r}. "
+                f"Its values are {listing(values)}."
             )
         return FittedLabel(task="binary", classes=("false", "true"), positive=positive)
     if len(values) < 2:
@@ -134,7 +136,7 @@ def sorted_classes(values: Iterable[str]) -> list[str]:
     """By value if all are numbers, so that the digit 10 follows 9, and else by code point."""
     names = sorted(values)
     try:
-        return sorted(names, key=float)
+        return names if any(math.isnan(float(name)) for name in names) else sorted(names, key=float)
     except ValueError:
         return names
 

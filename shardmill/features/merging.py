@@ -19,7 +19,7 @@ _VOCABULARY_ORDER = [("count", "descending"), ("token", "descending")]
 
 
 class TokenCounter:
-    """Exact counts. Past `capacity` distinct tokens they spill to files, by hash, and are summed file by file."""
+    """Exact counts. Past `capacity` distinct tokens they spill to files by hash, summed one by one."""
 
     def __init__(self, spill_folder: Path, capacity: int = 500_000, depth: int = 0) -> None:
         self._folder, self._capacity, self._depth = spill_folder, capacity, depth
