@@ -144,5 +144,6 @@ def _check_finite(arrays: dict[str, np.ndarray], columns: Sequence[Column]) -> N
                     else "Check its values and its transform"
                 )
                 raise DataError(
-                    f"{column.name} reaches {largest:g} after the transform, which {column.stored} cannot hold as a finite number. {fix}."
+                    f"{column.name} reaches {largest:g} after the transform, which {column.stored} "
+                    f"cannot hold as a finite number. {fix}."
                 )

@@ -76,7 +76,7 @@ class Build:
         if not self.spec.label:
             return "the spec has no label. Add `label`"
         if "eval" not in splits and not (None in splits and self.spec.split.eval):
-            return "no rows go to the eval split. Give a source `split: eval`, or no `split` and set `split.eval`"
+            return "no rows go to the eval split. Give a source `split: eval`, or set `split.eval`"
         return None
 
     @property

@@ -31,7 +31,7 @@ _CODE = {
 @functools.cache
 def _code(stage: str) -> dict[str, Any]:
     version, *libraries = _CODE[stage]
-    return {"shardmill": version, **{name: metadata.version(str(name)) for name in libraries}}
+    return {"shardmill": version, **{name: metadata.version(name) for name in map(str, libraries)}}
 
 
 def _section(section: Section | None, *left_out: str) -> Any:

@@ -52,5 +52,7 @@ def pipeline(spec: str, until: Stage | None, force: Stage | None, overrides: lis
     for stage in session.build.stages:
         retries = session.settings(stage).retries
         delays = [min(_FIRST_DELAY_SECONDS * 4.0**n, _LONGEST_DELAY_SECONDS) for n in range(min(retries, 8))]
-        options = {"name": stage, "task_run_name": stage, "retries": retries, "retry_delay_seconds": delays}
-        result = _run_stage.with_options(**options)(stage, result)
+        named = _run_stage.with_options(
+            name=stage, task_run_name=stage, retries=retries, retry_delay_seconds=delays
+        )
+        result = named(stage, result)

@@ -85,7 +85,8 @@ def _check_reachable(url: str) -> None:
         if client.api_healthcheck() is not None:
             address = urlsplit(url).netloc.rpartition("@")[2]
             raise ShardmillError(
-                f"The Prefect server at {address} does not answer. Start it, or unset PREFECT_API_URL to run without one."
+                f"The Prefect server at {address} does not answer. Start it, "
+                "or unset PREFECT_API_URL to run without one."
             )
 
 

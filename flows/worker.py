@@ -45,8 +45,8 @@ class Worker:
         child, self._child = self._child, None
         if child is None:
             return None
-        self._connection.close()
-        return child.end()
+        with self._connection:
+            return child.end()
 
     def __call__(self, function: str, *arguments: Any) -> None:
         self.start([function.split(":")[0]])

@@ -1,5 +1,6 @@
 """`shardmill run` against a real Prefect server."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -70,7 +71,7 @@ def test_prefect_has_the_stages_as_a_chain(first):
     flow_run, runs = first.recorded
     assert (flow_run["name"], flow_run["state_name"]) == ("shop", "Completed")
     assert {name: run["state_name"] for name, run in runs.items()} == dict.fromkeys(STAGES, "Completed")
-    for before, stage in zip(STAGES, STAGES[1:], strict=False):
+    for before, stage in itertools.pairwise(STAGES):
         assert [link["id"] for link in runs[stage]["task_inputs"]["after"]] == [runs[before]["id"]]
 
 
@@ -83,9 +84,11 @@ def test_second_run_is_cached_also_in_prefect(first, project, server):
 
 def test_cached_python_run_loads_no_heavy_library(project, server):
     script = (
-        "import json, sys, shardmill; outcome = shardmill.run('pipeline.yaml', until='materialize')['outcome'];"
+        "import json, sys, shardmill;"
+        "outcome = shardmill.run('pipeline.yaml', until='materialize')['outcome'];"
         "rows = shardmill.Dataset.open('pipeline.yaml').num_rows('train');"
-        "print(json.dumps([outcome, rows > 900, sorted({'tensorflow', 'keras', 'apache_beam'} & set(sys.modules))]))"
+        "heavy = {'tensorflow', 'keras', 'apache_beam'} & set(sys.modules);"
+        "print(json.dumps([outcome, rows > 900, sorted(heavy)]))"
     )
     done = subprocess.run(
         [sys.executable, "-c", script], cwd=project, env=server, capture_output=True, text=True

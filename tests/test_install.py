@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 import sysconfig
@@ -43,7 +44,8 @@ def test_wheel_runs_the_main_job_with_no_prefect_server(tmp_path, prefect_home):
     (project / "trainer/sizes.py").write_text("WIDTH = 4\n")
     (project / "model.py").write_text(MODEL)
     (project / "main.py").write_text(
-        "import json, flows, trainer, shardmill\nprint(json.dumps([shardmill.__file__, shardmill.run('pipeline.yaml')]))\n"
+        "import json, flows, trainer, shardmill\n"
+        "print(json.dumps([shardmill.__file__, shardmill.run('pipeline.yaml')]))\n"
     )
     done = subprocess.run([python, "main.py"], cwd=project, env=prefect_home, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -51,4 +53,9 @@ def test_wheel_runs_the_main_job_with_no_prefect_server(tmp_path, prefect_home):
     assert Path(location).is_relative_to(environment)
     assert Path(summary["published_model"], "saved_model.pb").is_file()
     assert "Traceback" not in done.stderr + Path(summary["log"]).read_text()
+    # The temporary server had recorded every task's end before it was stopped.
+    database = sqlite3.connect(Path(prefect_home["PREFECT_HOME"], "prefect.db"))
+    newest = "SELECT id FROM flow_run ORDER BY created DESC LIMIT 1"
+    states = database.execute(f"SELECT state_name FROM task_run WHERE flow_run_id = ({newest})").fetchall()
+    assert states == [("Completed",)] * 7
     assert subprocess.run([environment / "bin/shardmill", "--version"], capture_output=True).returncode == 0

@@ -27,7 +27,7 @@ def write_vocabulary_file(path: Path, tokens: pa.Array) -> None:
     )
 
 
-class _VocabularyFile(tf.lookup.KeyValueTensorInitializer.__base__):  # type: ignore[misc]
+class _VocabularyFile(tf.lookup.KeyValueTensorInitializer.__base__):
     """Fills a table when the saved graph is loaded, in one step.
 
     tf.Transform's own initializer goes token by token, and does so on each of its five traces.

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Literal, Self, get_args
 
 from pydantic import (
+    ByteSize,
     Field,
     NonNegativeFloat,
     NonNegativeInt,
@@ -38,12 +39,12 @@ _COMPANIONS = {
 class TransformSpec(Section):
     refit: Literal["always"] = "always"
     preprocessing_fn: Hook | None = None
-    schema_file: str | None = Field(None, alias="schema")
+    schema_file: str | None = Field(default=None, alias="schema")
 
 
 class DatasetSpec(Section):
     layout: Literal["blocks", "rows"] = "blocks"
-    shard_size: Bytes = Field(128 * MIB, validate_default=True)  # type: ignore[assignment]
+    shard_size: Bytes = ByteSize(128 * MIB)
     shards_per_partition: PositiveInt | None = None
     float_dtype: Literal["float32", "float16"] = "float32"
 
