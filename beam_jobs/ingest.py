@@ -15,7 +15,7 @@ from shardmill import progress
 from shardmill.features.encoding import class_name
 from shardmill.features.fitting import check_class_count
 from shardmill.features.partials import token_counts, write_partials
-from shardmill.files import atomically, describe_file, read_json, write_json
+from shardmill.files import atomically, describe_file, hash_json, read_json, write_json
 from shardmill.reading.fields import Reading
 from shardmill.reading.tokens import kept_dtype
 from shardmill.reading.typed_rows import PartitionReader, TypedRows, is_missing
@@ -78,7 +78,9 @@ def _ingest_piece(piece: _Piece) -> tuple[str, _Piece]:
     """A piece that an interrupted run finished is not read again."""
     task, path = piece.task, piece.record_path(piece.number)
     record = read_json(path)
-    if record is None or Artifact(task.slot.folder, record).damage():
+    # A table's pieces differ from one snapshot to the next, even where its rows do not.
+    identity = hash_json(repr(piece.descriptor))
+    if record is None or record["piece"] != identity or Artifact(task.slot.folder, record).damage():
         writer = _PieceWriter(task.slot.folder, task.reading)
         try:
             if piece.descriptor is not None:
@@ -89,7 +91,7 @@ def _ingest_piece(piece: _Piece) -> tuple[str, _Piece]:
         finally:
             # Also after a failure, which a half-written input would explain.
             task.partition.check_unchanged()
-        write_json(path, writer.record())
+        write_json(path, {"piece": identity, **writer.record()})
     progress.emit(progress.Advance(0, piece.share))
     return task.slot.key, piece
 

@@ -16,7 +16,7 @@ from shardmill.store import Artifact, Slot, Store
 from shardmill.tasks import MaterializeTask
 
 from . import keys
-from .planning import IngestPlan, check_columns, plan_ingest
+from .planning import IngestPlan, check_columns, planning
 from .publishing import MODEL, Published, check_gate
 from .validation import REJECTS, count_rows, validate
 
@@ -87,10 +87,12 @@ class Build:
     def run_stage(self, stage: Stage) -> StageResult:
         return getattr(self, f"_{stage}")()
 
-    def has_new_data(self) -> bool:
-        return "ingest" in self._forced or not all(
-            task.slot.find() for task in plan_ingest(self.spec, self.store).tasks
-        )
+    def expects_new_data(self) -> bool:
+        """A cheap guess. Listing a database is not cheap, so it counts as new only the first time."""
+        if any(source.database for source in self.spec.sources):
+            return self.store.latest("validate") is None
+        with planning(self.spec, self.store) as plan:
+            return "ingest" in self._forced or not all(task.slot.find() for task in plan.tasks)
 
     def _ensure(
         self, stage: Stage, slots: Sequence[Slot], make: Callable[[set[str]], None]
@@ -134,7 +136,10 @@ class Build:
         return artifact, bool(made)
 
     def _ingest(self) -> StageResult:
-        self._plan = plan_ingest(self.spec, self.store)
+        with planning(self.spec, self.store) as self._plan:
+            return self._ingest_planned()
+
+    def _ingest_planned(self) -> StageResult:
         tasks = {task.slot.key: task for task in self._plan.tasks}
 
         def make(missing: set[str]) -> None:

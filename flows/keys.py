@@ -53,7 +53,7 @@ def reading_inputs(source: Source, reading: Reading) -> Inputs:
     return {
         "code": _code("ingest"),
         "reader": type(source).__name__,
-        "source": _section(source.spec, "path", "format", "split", "constants"),
+        "source": _section(source.spec, "path", "format", "arrays", "database", "split", "constants"),
         "fields": fields,
         "split": {key: value for key, value in asdict(reading).items() if key != "fields" and value},
     }

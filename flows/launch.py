@@ -106,7 +106,7 @@ def _open_log(store: Store) -> IO[str]:
 def _warm_up(build: Build, worker: Worker) -> None:
     """Have the worker load its libraries while Prefect loads. Any error will come again inside the flow."""
     with contextlib.suppress(ShardmillError):
-        if build.has_new_data():
+        if build.expects_new_data():
             worker.start(
                 [f"{BEAM}.ingest", *([f"{BEAM}.preprocessing"] if "analyze" in build.stages else [])]
             )

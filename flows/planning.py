@@ -1,6 +1,7 @@
 """List a spec's partitions, and check cheaply that they can be read before any work starts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 
 from shardmill.errors import DataError, SpecError
@@ -21,27 +22,27 @@ class IngestPlan:
     raw_schema: str | None  # of a user's preprocessing_fn
 
 
-def plan_ingest(spec: Spec, store: Store) -> IngestPlan:
+@contextmanager
+def planning(spec: Spec, store: Store) -> Iterator[IngestPlan]:
+    """The plan's partitions can be read, as they were when listed, until the block ends."""
     fingerprints = Fingerprints(store.home / "fingerprints.json")
-    fields, raw_schema = spec_fields(spec), None
+    fields, raw_schema, tasks = spec_fields(spec), None, []
     if spec.transform.preprocessing_fn:
         from shardmill.reading import tfx_schema
 
-        first = open_source(spec.sources[0], spec.folder)
-        raw_schema = tfx_schema.schema_text(spec, first, first.partitions(fingerprints)[0])
+        raw_schema = tfx_schema.schema_text(spec, fingerprints)
         fields += tfx_schema.input_fields(raw_schema)
-    tasks = []
-    for source_spec in spec.sources:
-        reading = plan_reading(spec, fields, source_spec.split)
-        source = open_source(source_spec, spec.folder, reading.columns)
-        shared = hash_json(keys.reading_inputs(source, reading))
-        for partition in source.partitions(fingerprints):
-            tasks.append(
-                IngestTask(source, partition, reading, store.slot("ingest", keys.ingest(shared, partition)))
-            )
-    fingerprints.save()
-    _check_listed_once(tasks)
-    return IngestPlan(tasks, raw_schema)
+    with ExitStack() as sources:
+        for source_spec in spec.sources:
+            reading = plan_reading(spec, fields, source_spec.split)
+            source = sources.enter_context(closing(open_source(source_spec, spec.folder, reading.columns)))
+            shared = hash_json(keys.reading_inputs(source, reading))
+            for partition in source.partitions(fingerprints):
+                slot = store.slot("ingest", keys.ingest(shared, partition))
+                tasks.append(IngestTask(source, partition, reading, slot))
+        fingerprints.save()
+        _check_listed_once(tasks)
+        yield IngestPlan(tasks, raw_schema)
 
 
 def _check_listed_once(tasks: Sequence[IngestTask]) -> None:

@@ -13,7 +13,7 @@ REJECTS = "rejected.jsonl"
 
 
 def count_rows(artifacts: Sequence[Artifact]) -> dict[str, int]:
-    total: Counter[str] = Counter()
+    total = Counter({"read": 0, "train": 0, "eval": 0, "test": 0, "rejected": 0, "unlabelled": 0})
     for artifact in artifacts:
         total.update(artifact.info["rows"])
     return dict(total)

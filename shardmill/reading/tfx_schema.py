@@ -1,6 +1,7 @@
 """The raw inputs of a user's `preprocessing_fn`: a TFX schema, read or inferred, and its fields."""
 
 import math
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
@@ -8,10 +9,12 @@ from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from shardmill.errors import DataError, SpecError
+from shardmill.fingerprints import Fingerprints
 from shardmill.reading.cells import Habits, flags, is_list, is_text, matches, plain
 from shardmill.reading.fields import Field, Kind
 from shardmill.reading.numbers import quick_numbers
 from shardmill.sources.base import Partition, Source
+from shardmill.sources.registry import open_source
 from shardmill.spec.pipeline import Spec
 
 # Keeps raw inputs apart from `label` and the `keep` features in a typed batch.
@@ -23,9 +26,12 @@ def parse_schema(text: str | bytes) -> schema_pb2.Schema:
     return text_format.Parse(text, schema_pb2.Schema(), allow_unknown_field=True)
 
 
-def schema_text(spec: Spec, source: Source, first: Partition) -> str:
+def schema_text(spec: Spec, fingerprints: Fingerprints) -> str:
     if not spec.transform.schema_file:
-        return text_format.MessageToString(_infer(source, first))
+        with closing(open_source(spec.sources[0], spec.folder)) as source:
+            if not (partitions := source.partitions(fingerprints)):
+                raise DataError("The first source has no rows to infer a schema from.")
+            return text_format.MessageToString(_infer(source, partitions[0]))
     try:
         return text_format.MessageToString(
             parse_schema(spec.resolve(spec.transform.schema_file).read_bytes())

@@ -85,6 +85,9 @@ class Source(ABC):
     def read(self, partition: Partition, piece: Any, columns: Sequence[str]) -> Iterator[Batch]:
         """The piece's rows in batches of about `PIECE_BYTES` at most, with the named columns of `schema`."""
 
+    def close(self) -> None:  # noqa: B027
+        """Let go of what `partitions` holds for their readers, such as a database snapshot."""
+
     def missing_column_hint(self, partition: Partition, name: str) -> str | None:
         """A likelier cause than a misspelling, if this kind of source knows one."""
         return None

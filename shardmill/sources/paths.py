@@ -24,6 +24,13 @@ FORMATS = {
     ".parquet": "parquet",
     ".parq": "parquet",
     ".pq": "parquet",
+    ".jsonl": "jsonl",
+    ".ndjson": "jsonl",
+    ".tfrecord": "tfrecord",
+    ".tfrecords": "tfrecord",
+    ".tfrec": "tfrecord",
+    ".npz": "arrays",
+    **dict.fromkeys((".jpg", ".jpeg", ".png", ".gif", ".webp"), "images"),
 }
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"

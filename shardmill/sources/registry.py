@@ -10,17 +10,31 @@ from shardmill.sources.paths import FORMATS, format_of, table_files
 from shardmill.spec.sources import SourceSpec
 
 # Imported on use, so that a run pays only for the readers that it needs.
-_READERS = {"csv": "CsvSource", "parquet": "ParquetSource"}
+_READERS = {
+    "arrays": "ArraysSource",
+    "csv": "CsvSource",
+    "images": "ImagesSource",
+    "jsonl": "JsonlSource",
+    "parquet": "ParquetSource",
+    "postgres": "PostgresSource",
+    "tfrecord": "TfRecordSource",
+}
 _COMMON_OPTIONS = {"path", "format", "split", "constants", "missing", "trim", "decimal"}
 
 
 def open_source(spec: SourceSpec, folder: Path, wanted: Sequence[str] = ()) -> Source:
-    kind = spec.format or _format_from_suffixes(spec.path, folder)
+    kind = _kind_of(spec, folder)
     reader: type[Source] = getattr(importlib.import_module(f"shardmill.sources.{kind}"), _READERS[kind])
     given = spec.model_dump(exclude_defaults=True).keys()
     if foreign := sorted(given - _COMMON_OPTIONS - reader.options):
         raise SpecError(f"sources: `{foreign[0]}` does not apply to a {kind} source. Remove it.")
     return reader(spec, folder, wanted)
+
+
+def _kind_of(spec: SourceSpec, folder: Path) -> str:
+    if spec.path is None:
+        return "postgres" if spec.database else "arrays"
+    return spec.format or _format_from_suffixes(spec.path, folder)
 
 
 def _format_from_suffixes(pattern: str, folder: Path) -> str:

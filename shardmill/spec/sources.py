@@ -11,8 +11,14 @@ SPLITS = ("train", "eval", "test")
 
 
 class SourceSpec(Section):
-    path: Text
-    format: Literal["csv", "parquet"] | None = None
+    path: Text | None = None
+    format: Literal["csv", "parquet", "jsonl", "tfrecord", "images", "arrays"] | None = None
+    arrays: Annotated[dict[Text, Text], Field(min_length=1)] | None = None
+    database: str | None = Field(default=None, repr=False)
+    table: Text | None = None
+    query: str | None = None
+    partition_by: Text | None = None
+    tensors: dict[Text, str] | None = None
     split: Literal["train", "eval", "test"] | None = None
     constants: dict[Text, Text] = Field(default_factory=dict)
     missing: Texts | None = None
@@ -22,6 +28,16 @@ class SourceSpec(Section):
     column_names: Annotated[Texts, Field(min_length=1)] | None = None
     delimiter: str | None = None
     encoding: str | None = None
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.path, self.arrays, self.database)) != 1:
+            raise ValueError("give one of `path`, `arrays` and `database`")
+        if self.database and bool(self.table) == bool(self.query):
+            raise ValueError("a `database` needs either a `table` or a `query`")
+        if self.format and (self.database or (self.arrays and self.format != "arrays")):
+            raise ValueError("`format` applies only to a `path`")
+        return self
 
     @field_validator("delimiter")
     @classmethod
