@@ -63,7 +63,7 @@ class _PreprocessingFn:
         self._fitted, self._files = fitted, vocabulary_files
 
     def __call__(self, inputs: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
-        outputs = {}
+        outputs: dict[str, tf.Tensor] = {}
         for name, feature in self._fitted.features.items():
             outputs |= self._transform(name, feature, inputs[name])
         if self._fitted.label:

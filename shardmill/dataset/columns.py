@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -65,7 +66,7 @@ class Group:
     def first(self) -> Column:
         return self.members[0]
 
-    @property
+    @cached_property
     def stored(self) -> np.dtype:
         return np.dtype(object) if self.first.is_string else np.dtype(self.first.stored).newbyteorder("<")
 
@@ -89,6 +90,10 @@ def pack(groups: Sequence[Group], arrays: Mapping[str, np.ndarray]) -> Packed:
         )
         for group in groups
     }
+
+
+def row_count(packed: Packed) -> int:
+    return next(iter(packed.values())).shape[1]
 
 
 def join(parts: Sequence[Packed]) -> Packed:

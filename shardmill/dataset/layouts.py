@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 import pyarrow as pa
 
-from shardmill.dataset.columns import Column, Packed, group_columns, pack
+from shardmill.dataset.columns import Column, Packed, group_columns, pack, row_count
 from shardmill.dataset.records import FOOTER_BYTES, HEADER_BYTES, example_class, frame, payloads
 from shardmill.features.encoding import pad
 from shardmill.reading.lists import lengths_of, nest
@@ -20,7 +20,7 @@ class BlocksLayout:
 
     def encode(self, packed: Packed, block_rows: int) -> Iterator[bytes]:
         example = example_class()
-        for start in range(0, next(iter(packed.values())).shape[1], block_rows):
+        for start in range(0, row_count(packed), block_rows):
             # A new message each time: protobuf's arena never frees what a message has held.
             block = example()
             for name, array in packed.items():

@@ -8,7 +8,7 @@ import numpy as np
 import xxhash
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from shardmill.dataset.columns import Column, Packed
+from shardmill.dataset.columns import Column, Packed, row_count
 from shardmill.dataset.layouts import Layout
 from shardmill.errors import ShardmillError
 from shardmill.files import atomically, read_json
@@ -76,7 +76,7 @@ def write_shard(path: Path, layout: Layout, parts: Iterable[Packed], block_rows:
     index, offset, digest = [], 0, xxhash.xxh3_128()
     with atomically(path) as scratch, scratch.open("wb", buffering=2**20) as file:
         for packed in parts:
-            rows = next(iter(packed.values())).shape[1]
+            rows = row_count(packed)
             for start, block in zip(
                 range(0, rows, block_rows), layout.encode(packed, block_rows), strict=True
             ):

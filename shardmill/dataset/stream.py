@@ -12,7 +12,7 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
-from shardmill.dataset.columns import Packed, join
+from shardmill.dataset.columns import Packed, join, row_count
 from shardmill.dataset.layouts import make_layout
 from shardmill.dataset.order import EpochOrder, Window
 from shardmill.dataset.shards import Manifest, damaged, read_indexes
@@ -87,20 +87,21 @@ def ahead(pool: Executor, work: Callable[[In], Out], items: Iterable[In], depth:
 
 
 class _Lane:
-    def __init__(self, windows: Iterator[tuple[Packed, np.ndarray]]) -> None:
+    def __init__(self, windows: Iterator[Packed]) -> None:
         self._windows = windows
         self._packed: Packed = {}
-        self._rows = np.empty(0, np.int64)
+        self._next = self._end = 0
 
-    def take(self, count: int) -> Iterator[tuple[Packed, np.ndarray]]:
-        """Where the lane's next `count` rows are."""
+    def take(self, count: int) -> Iterator[Packed]:
+        """The lane's next `count` rows, as views of its windows."""
         while count:
-            if not self._rows.size:
-                self._packed = {}
-                self._packed, self._rows = next(self._windows)
-            rows, self._rows = self._rows[:count], self._rows[count:]
-            count -= len(rows)
-            yield self._packed, rows
+            if self._next == self._end:
+                self._packed = {}  # frees it before the next one is loaded
+                self._packed = next(self._windows)
+                self._next, self._end = 0, row_count(self._packed)
+            start, self._next = self._next, min(self._next + count, self._end)
+            count -= self._next - start
+            yield {name: array[:, start : self._next] for name, array in self._packed.items()}
 
 
 class SplitStream:
@@ -165,9 +166,7 @@ class SplitStream:
         return EpochOrder(self._index["rows"], self._index["bytes"], request.lanes, seed, epoch)
 
     def _gather(self, lanes: list[_Lane], wanted: list[int], share: int) -> Packed:
-        parts = [
-            _take(*place) for lane, count in zip(lanes, wanted, strict=True) for place in lane.take(count)
-        ]
+        parts = [part for lane, count in zip(lanes, wanted, strict=True) for part in lane.take(count)]
         packed = join(
             parts or [{group.name: np.empty(group.shape(0), group.stored) for group in self.groups}]
         )
@@ -176,7 +175,7 @@ class SplitStream:
         steps = np.concatenate([np.arange(count) // share for count in wanted])
         return _take(packed, np.argsort(steps, kind="stable"))
 
-    def _load(self, window: Window) -> tuple[Packed, np.ndarray]:
+    def _load(self, window: Window) -> Packed:
         entries, shards = self._index[window.blocks], self._shard_of[window.blocks]
         blocks: list[Packed] = [{}] * len(entries)
         for shard in np.unique(shards):
@@ -189,7 +188,10 @@ class SplitStream:
                     if xxhash.xxh3_64_intdigest(block) != checksum:
                         raise damaged(path, f"is damaged or cut short at offset {offset}")
                     blocks[position] = self._layout.decode(block, rows)
-        return join(blocks), window.rows
+        packed = join(blocks)
+        blocks.clear()
+        # The whole window at once: each column is then drawn into the processor's cache only once.
+        return _take(packed, window.rows)
 
 
 def _take(packed: Packed, rows: np.ndarray) -> Packed:

@@ -44,7 +44,7 @@ def input_fn(
 
     def steps_of(steps: tf.Tensor, *arrays: tf.Tensor) -> tf.data.Dataset:
         def batch(step: tf.Tensor) -> Any:
-            tensors = {}
+            tensors: dict[str, tf.Tensor] = {}
             for group, array in zip(groups, arrays, strict=True):
                 part = tf.cast(array[:, step * size : (step + 1) * size], tensor_dtype(group.first))
                 tensors.update(zip((column.name for column in group.members), tf.unstack(part), strict=True))

@@ -35,7 +35,7 @@ class Encoder:
         }
 
     def __call__(self, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
-        outputs = {}
+        outputs: dict[str, np.ndarray] = {}
         for name, feature in self._fitted.features.items():
             outputs |= self._encode(name, feature, rows[name])
         return outputs | encode_others(self._fitted, dict(zip(rows.schema.names, rows.columns, strict=True)))

@@ -118,8 +118,9 @@ def fit_label(
         )
     if label.task == "binary" and len(values) > 2:
         raise DataError(
-            f"The label {label.column!r} has {len(values)} values ({listing(values)}), and a binary label needs "
-            "two. Name the `positive` ones, give a threshold as `above`, or use `task: multiclass`."
+            f"The label {label.column!r} has {len(values)} values ({listing(values)}), and a binary "
+            "label needs two. Name the `positive` ones, give a threshold as `above`, "
+            "or use `task: multiclass`."
         )
     return FittedLabel(task=label.task, classes=tuple(values))
 

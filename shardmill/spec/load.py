@@ -178,7 +178,7 @@ def _key_path(error: ErrorDetails, node: Any) -> list[str]:
     path = []
     for position, step in enumerate(error["loc"], 1):
         if (isinstance(node, list) and isinstance(step, int)) or (isinstance(node, dict) and step in node):
-            node = node[step]
+            node = node[step]  # type: ignore[index]
         elif not (error["type"] == "missing" and position == len(error["loc"])):
             continue
         path.append(str(step))
