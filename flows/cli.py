@@ -6,11 +6,13 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib import metadata
+from pathlib import Path
 from typing import Any, NoReturn
 
-from shardmill.errors import ShardmillError, SpecError
-from shardmill.spec.load import parse_yaml
-from shardmill.spec.pipeline import STAGES
+from shardmill import progress
+from shardmill.errors import SpecError, explain
+from shardmill.spec.load import load_spec, parse_yaml
+from shardmill.spec.pipeline import STAGES, Spec
 
 from . import launch
 from .display import Display
@@ -24,57 +26,107 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="shardmill", description="Raw data to a servable model, from one spec file.", allow_abbrev=False
-    )
+    parser = _Parser(prog="shardmill", description="Raw data to a servable model, from one spec file.")
     parser.add_argument("--version", action="version", version=f"shardmill {metadata.version('shardmill')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    run = commands.add_parser("run", help="run a spec's stages, reusing what is cached", allow_abbrev=False)
-    run.add_argument("spec", metavar="SPEC")
+    def command(function: Any, text: str, with_spec: bool = True) -> argparse.ArgumentParser:
+        # An abbreviation that works today would break when a later flag shares it.
+        each = commands.add_parser(function.__name__[1:], help=text, description=text, allow_abbrev=False)
+        each.set_defaults(command=function)
+        if with_spec:
+            each.add_argument("spec", metavar="SPEC")
+            help_text = "override a spec key, as in train.epochs=5"
+            each.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help_text)
+        return each
+
+    init = command(_init, "look at some data and write a spec for it", with_spec=False)
+    init.add_argument("data", metavar="DATA", help="a file, folder or quoted glob")
+    init.add_argument("--label", metavar="COLUMN", help="the column to predict")
+    init.add_argument("-o", "--output", metavar="SPEC", type=Path, default=Path("pipeline.yaml"))
+
+    run = command(_run, "run a spec's stages, reusing what is cached")
     run.add_argument("--until", metavar="STAGE", help=f"stop after this stage: {', '.join(STAGES)}")
     run.add_argument("--force", metavar="STAGE", help="redo this stage and all after it")
-    run.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="override a spec key, as in train.epochs=5",
-    )
     run.add_argument("--json", action="store_true", help="print the summary as JSON on standard output")
-    run.set_defaults(command=_run)
+
+    predict = command(_predict, "score raw data with the published model")
+    predict.add_argument(
+        "data", metavar="DATA", help="a file, folder or quoted glob, or a source in YAML: '{path: …}'"
+    )
+    predict.add_argument("-o", "--output", metavar="OUT.parquet", type=Path, required=True)
+
+    numpy = command(_numpy, "write a dataset, or any TFRecord files, as one .npy per column", with_spec=False)
+    numpy.add_argument("input", metavar="INPUT", help="a dataset folder, a spec, or TFRecord files")
+    numpy.add_argument("output", metavar="OUT", type=Path, help="a new folder")
+    numpy.add_argument("--split", metavar="S", help="only this split of a dataset")
+    tensor_help = "read a bytes feature as a tensor, as in image=float32:256,256,3"
+    numpy.add_argument("--tensor", action="append", default=[], metavar="NAME=DTYPE:SHAPE", help=tensor_help)
     return parser
 
 
-def _overrides(settings: Sequence[str]) -> dict[str, Any]:
-    overrides = {}
-    for setting in settings:
-        key, equals, value = setting.partition("=")
-        if not (key and equals):
-            raise SpecError("--set takes KEY=VALUE, as in `--set train.epochs=5`.")
-        overrides[key.strip()] = parse_yaml(value, f"--set {key}")
-    return overrides
+def _pairs(settings: Sequence[str], usage: str) -> dict[str, str]:
+    parts = [setting.partition("=") for setting in settings]
+    if not all(key and equals for key, equals, _ in parts):
+        raise SpecError(usage)
+    return {key.strip(): value for key, _, value in parts}
 
 
-def _run(options: argparse.Namespace) -> dict[str, Any]:
-    return launch.run(
-        options.spec, until=options.until, force=options.force, overrides=_overrides(options.set)
+def _overrides(options: argparse.Namespace) -> dict[str, Any]:
+    pairs = _pairs(options.set, "--set takes KEY=VALUE, as in `--set train.epochs=5`.")
+    return {key: parse_yaml(value, f"--set {key}") for key, value in pairs.items()}
+
+
+def _spec(options: argparse.Namespace) -> Spec:
+    return load_spec(options.spec, _overrides(options))
+
+
+def _run(options: argparse.Namespace, _: Display) -> None:
+    summary = launch.run(
+        options.spec, until=options.until, force=options.force, overrides=_overrides(options)
     )
+    if options.json:
+        print(json.dumps(summary))
+
+
+def _init(options: argparse.Namespace, display: Display) -> None:
+    from shardmill.drafting.draft import write_draft
+
+    display.finish(write_draft(options.data, options.label, options.output))
+
+
+def _predict(options: argparse.Namespace, display: Display) -> None:
+    from .prediction import predict
+
+    display.begin("predict")
+    display.finish(predict(_spec(options), options.data, options.output))
+
+
+def _numpy(options: argparse.Namespace, display: Display) -> None:
+    from shardmill.numpy_export import export_numpy
+
+    tensors = _pairs(options.tensor, "--tensor takes NAME=DTYPE:SHAPE, as in image=float32:256,256,3.")
+    display.begin("numpy")
+    rows = export_numpy(options.input, options.output, options.split, tensors)
+    display.finish(f"Wrote {sum(rows.values()):,} rows to {options.output}.")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    display = Display()
+    progress.listen(display.show)
     try:
         options = _parser().parse_args(arguments)
-        summary = options.command(options)
-    except (ShardmillError, KeyboardInterrupt) as error:
-        # A run has shown its own summary. Prefect may raise a fresh interrupt for a signal it caught.
+        options.command(options, display)
+    except (Exception, KeyboardInterrupt) as error:
         summary = getattr(error, "summary", None)
-        if summary is None:
-            outcome, text = getattr(error, "outcome", "failed"), str(error) or "Interrupted."
-            summary = {**launch.new_summary(), "outcome": outcome, "error": text}
-            Display().close(summary)
-    if "--json" in arguments:
-        print(json.dumps(summary))
-    return EXIT_STATUS[summary["outcome"]]
+        if summary is None:  # otherwise a run has shown it already
+            failure = explain(error)
+            text = "Interrupted." if isinstance(error, KeyboardInterrupt) else str(failure)
+            summary = {**launch.new_summary(), "outcome": failure.outcome, "error": text}
+            display.close(summary)
+        if "--json" in arguments:
+            print(json.dumps(summary))
+        return EXIT_STATUS[summary["outcome"]]
+    return 0

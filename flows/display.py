@@ -77,6 +77,10 @@ class Display:
         took = "cached" if record["status"] == "cached" else _duration(record["seconds"])
         self._print((f"{mark} ", colour), (f"{stage:<12}", "bold"), (f"{took:>7}  ", "dim"), detail)
 
+    def finish(self, text: str) -> None:
+        self._clear()
+        self._print(("✓ ", "green"), text)
+
     def close(self, summary: dict[str, Any]) -> None:
         self._clear()
         for stage, record in summary["stages"].items():
