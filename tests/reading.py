@@ -1,14 +1,18 @@
 """Read a source into plain Python values, the way ingest does."""
 
+import importlib
 import math
+import pkgutil
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pyarrow as pa
 
+from shardmill import sources
 from shardmill.fingerprints import Fingerprints
 from shardmill.reading.fields import plan_reading, spec_fields
 from shardmill.reading.typed_rows import PartitionReader
-from shardmill.sources import csv, parquet
+from shardmill.sources import csv
 from shardmill.sources.registry import open_source
 from shardmill.spec.load import make_spec
 from shardmill.spec.sources import SPLITS
@@ -23,16 +27,24 @@ class Result:
 
 
 def shrink_pieces(monkeypatch, size):
-    for module in (csv, parquet):
-        monkeypatch.setattr(module, "PIECE_BYTES", size)
+    names = [found.name for found in pkgutil.iter_modules(sources.__path__, "shardmill.sources.")]
+    for module in list(map(importlib.import_module, names)):  # all first, or one would import a patched value
+        if hasattr(module, "PIECE_BYTES"):
+            monkeypatch.setattr(module, "PIECE_BYTES", size)
     monkeypatch.setattr(csv, "BLOCK_BYTES", max(size // 3, 8))
+
+
+def located(source):
+    """The keys and the spec's folder for a path, or for a dict of source keys whose paths are absolute."""
+    return (source, Path.cwd()) if isinstance(source, dict) else ({"path": source.name}, source.parent)
 
 
 def readers(path, features, *, label=None, shares=None, **options):
     """Each partition's reader and pieces. Nothing has been read yet."""
-    document = {"name": "t", "sources": [{"path": path.name, **options}], "features": features}
+    keys, folder = located(path)
+    document = {"name": "t", "sources": [{**keys, **options}], "features": features}
     document |= {key: value for key, value in {"label": label, "split": shares}.items() if value}
-    spec = make_spec(document, path.parent)
+    spec = make_spec(document, folder)
     reading = plan_reading(spec, spec_fields(spec), spec.sources[0].split)
     source = open_source(spec.sources[0], spec.folder, reading.columns)
     return [

@@ -1,4 +1,7 @@
-"""What every kind of source promises. To cover a new kind, add its writer to `KINDS`."""
+"""What every kind of source promises. To cover a new kind, add its writer to `KINDS`.
+
+A writer returns a path, or a dict of source keys whose paths are absolute.
+"""
 
 import csv
 import gzip
@@ -12,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from reading import read, saved, shrink_pieces
+from reading import located, read, saved, shrink_pieces
 
 from shardmill import limits
 from shardmill.errors import DataError
@@ -85,7 +88,8 @@ def write(request):
 
 
 def opened(path):
-    return open_source(SourceSpec(path=path.name), path.parent)
+    keys, folder = located(path)
+    return open_source(SourceSpec(**keys), folder)
 
 
 @pytest.mark.parametrize("piece_bytes", [700, 2**20])
