@@ -17,7 +17,7 @@ from shardmill.tasks import MaterializeTask
 
 from . import keys
 from .planning import IngestPlan, check_columns, planning
-from .publishing import MODEL, Published, check_gate
+from .publishing import MODEL, Published, check_gate, served_record
 from .validation import REJECTS, count_rows, validate
 
 
@@ -238,7 +238,7 @@ class Build:
         published, evaluated = Published(self.store), self.artifacts["evaluate"]
         check_gate(self.spec, evaluated)
         if ran := "publish" in self._forced or not published.holds(evaluated):
-            published.publish(evaluated)
+            published.publish(evaluated, served_record(self.spec, self.artifacts["analyze"]))
         folder = published.folder()
         assert folder is not None
         self.summary["published_model"] = str(folder)

@@ -78,7 +78,7 @@ def _run(
     store.create()
     display.title(spec.name)
     waiting = f"Another run of {spec.name} is in progress. Waiting for it to end."
-    with holding(FileLock(store.home / "run.lock"), waiting), _open_log(store) as log:
+    with holding(FileLock(store.home / "run.lock"), waiting), open_log(store) as log:
         remove(store.scratch)  # what a killed run left
         summary["log"] = log.name
         worker = Worker(log)
@@ -97,7 +97,7 @@ def _run(
             summary |= {"stages": session.stages, **session.build.summary}
 
 
-def _open_log(store: Store) -> IO[str]:
+def open_log(store: Store) -> IO[str]:
     path = store.home / "logs" / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}.log"
     path.parent.mkdir(exist_ok=True)
     return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")

@@ -5,7 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import GateError
+from shardmill.features.fitted import Fitted
+from shardmill.features.served import Served
 from shardmill.files import atomically, read_json, write_json
+from shardmill.spec.features import Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Store
 
@@ -33,6 +36,12 @@ def check_gate(spec: Spec, evaluated: Artifact) -> None:
         )
 
 
+def served_record(spec: Spec, analyzed: Artifact) -> Served:
+    if user := Fitted.load(analyzed.folder).user:
+        return Served(features={}, raw_schema=user.raw_schema, schema_inputs=user.serving_inputs)
+    return Served(features={name: each for name, each in spec.features.items() if not isinstance(each, Keep)})
+
+
 class Published:
     def __init__(self, store: Store) -> None:
         self._versions, self._pointer = store.home / "models", store.home / "published.json"
@@ -53,11 +62,12 @@ class Published:
         own = {name.removeprefix(f"{MODEL}/"): entry for name, entry in files if name.startswith(f"{MODEL}/")}
         return not Artifact(folder, {"files": own}).damage()
 
-    def publish(self, evaluated: Artifact) -> None:
+    def publish(self, evaluated: Artifact, served: Served) -> None:
         version = 1 + max(
             (int(path.name) for path in self._versions.glob("[0-9]*") if path.name.isdecimal()), default=0
         )
         with atomically(self._versions / str(version)) as scratch:
             shutil.copytree(evaluated.folder / MODEL, scratch)
+            served.save(scratch)
         pointer = {"version": version, "evaluated": evaluated.digest, "metrics": evaluated.info["metrics"]}
         write_json(self._pointer, pointer, indent=1)

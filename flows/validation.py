@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from shardmill.errors import shown
+from shardmill.sources.base import too_many_rejected
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Slot
 
@@ -40,15 +40,10 @@ def _rejects(artifact: Artifact) -> Iterator[dict[str, Any]]:
 
 def _too_many(spec: Spec, name: str, artifact: Artifact) -> str | None:
     rows = artifact.info["rows"]
-    if not rows["rejected"] or rows["rejected"] / rows["read"] <= spec.checks.max_rejected:
+    if not rows["rejected"]:
         return None
-    first = next(_rejects(artifact))
-    subject = "the row" if first["column"] is None else f"column {first['column']!r}"
-    value = "" if first["value"] is None else f" ({shown(first['value'])})"
-    return (
-        f"{name}: {rows['rejected']:,} of {rows['read']:,} rows cannot be read, more than "
-        f"checks.max_rejected ({spec.checks.max_rejected:g}) allows. At {first['place']}, {subject}{value} "
-        f"{first['reason']}. Mend the rows, list the source's spellings of `missing`, or raise the limit."
+    return too_many_rejected(
+        name, rows["rejected"], rows["read"], spec.checks.max_rejected, next(_rejects(artifact))
     )
 
 

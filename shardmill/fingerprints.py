@@ -46,3 +46,10 @@ class Fingerprints:
     def save(self) -> None:
         if self._memo:
             write_json(self._memo, self._used)
+
+
+class StampsOnly(Fingerprints):
+    """For readers that cache nothing, and so need not hash a file to list it."""
+
+    def of(self, path: Path) -> tuple[str, Stamp]:
+        return "", stamp(path)

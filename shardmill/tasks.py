@@ -1,6 +1,7 @@
 """What the flow hands to the Beam jobs, without importing Beam."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from shardmill.reading.fields import Reading
 from shardmill.sources.base import Partition, Source
@@ -19,3 +20,13 @@ class IngestTask:
 class MaterializeTask:
     ingested: Artifact
     slot: Slot
+
+
+@dataclass(frozen=True)
+class PredictTask:
+    source: Source
+    partitions: list[Partition]
+    reading: Reading
+    model: Path
+    output: Path
+    rejects: Path

@@ -1,8 +1,6 @@
 """The exported model's raw inputs, and their way through the fitted transform."""
 
-import keyword
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +11,7 @@ from tensorflow_metadata.proto.v0 import schema_pb2
 
 from shardmill.errors import SpecError
 from shardmill.features.fitted import Fitted, UserTransform
+from shardmill.features.served import signature_name
 from shardmill.reading.tfx_schema import parse_schema
 
 Tensors = Mapping[str, tf.Tensor]
@@ -33,14 +32,6 @@ class RawInput:
     def read(self, name: str, request: Tensors) -> Any:
         tensors = [request[spec.name] for spec in self.specs(name)]
         return tf.RaggedTensor.from_row_lengths(*tensors) if self.is_list else tensors[0]
-
-
-def signature_name(name: str) -> str:
-    """TensorFlow makes a signature's inputs into Python parameters, so each needs a name fit for one."""
-    name = re.sub(r"\W", "_", name, flags=re.ASCII)
-    if keyword.iskeyword(name) or name == "self":
-        return f"{name}_"
-    return name if name[0].isalpha() else f"arg_{name}"
 
 
 def signature_of(inputs: Mapping[str, RawInput]) -> dict[str, tf.TensorSpec]:

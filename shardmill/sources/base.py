@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from shardmill.errors import DataError, listing
+from shardmill.errors import DataError, listing, shown
 from shardmill.fingerprints import Fingerprints, Stamp, changed_while_read, stamp
 from shardmill.limits import MIB
 from shardmill.spec.sources import SourceSpec
@@ -40,6 +40,19 @@ class Reject:
     reason: str
     column: str | None = None
     value: str | None = None
+
+
+def too_many_rejected(name: str, rejected: int, read: int, limit: float, first: dict[str, Any]) -> str | None:
+    """Why a partition is refused, if it is. `first` is a `Reject` as it stands in a rejects file."""
+    if rejected / read <= limit:
+        return None
+    subject = "the row" if first["column"] is None else f"column {first['column']!r}"
+    value = "" if first["value"] is None else f" ({shown(first['value'])})"
+    return (
+        f"{name}: {rejected:,} of {read:,} rows cannot be read, more than checks.max_rejected ({limit:g}) "
+        f"allows. At {first['place']}, {subject}{value} {first['reason']}. Mend the rows, list the source's "
+        "spellings of `missing`, or raise the limit."
+    )
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _COMMON_OPTIONS = {"path", "format", "split", "constants", "missing", "trim", "d
 
 
 def open_source(spec: SourceSpec, folder: Path, wanted: Sequence[str] = ()) -> Source:
-    kind = _kind_of(spec, folder)
+    kind = kind_of(spec, folder)
     reader: type[Source] = getattr(importlib.import_module(f"shardmill.sources.{kind}"), _READERS[kind])
     given = spec.model_dump(exclude_defaults=True).keys()
     if foreign := sorted(given - _COMMON_OPTIONS - reader.options):
@@ -31,7 +31,7 @@ def open_source(spec: SourceSpec, folder: Path, wanted: Sequence[str] = ()) -> S
     return reader(spec, folder, wanted)
 
 
-def _kind_of(spec: SourceSpec, folder: Path) -> str:
+def kind_of(spec: SourceSpec, folder: Path) -> str:
     if spec.path is None:
         return "postgres" if spec.database else "arrays"
     return spec.format or _format_from_suffixes(spec.path, folder)

@@ -1,0 +1,1 @@
+"""`shardmill init`: from a sample of the data to a commented spec."""

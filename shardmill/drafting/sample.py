@@ -1,0 +1,91 @@
+"""Rows from all over a source, without reading most of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.errors import DataError
+from shardmill.fingerprints import StampsOnly
+from shardmill.limits import MIB
+from shardmill.reading.cells import is_list, is_text, plain
+from shardmill.reading.lists import lengths_of
+from shardmill.sources.base import Source, plain_name
+
+_PARTITIONS, _PIECES = 16, 16
+_ROWS, _BYTES = 40_000, 64 * MIB
+
+Item = TypeVar("Item")
+
+
+@dataclass(frozen=True)
+class Sample:
+    columns: dict[str, pa.Array]
+    uneven: dict[str, str]  # columns that cannot be used as they are, with the reason
+    rows: int
+    may_use_decimal_comma: bool
+
+
+def _spread(items: Sequence[Item], most: int) -> list[Item]:
+    return [items[n] for n in np.unique(np.linspace(0, len(items) - 1, min(most, len(items))).astype(int))]
+
+
+def take_sample(source: Source) -> Sample:
+    partitions = _spread(source.partitions(StampsOnly()), _PARTITIONS)
+    places = [
+        (partition, piece)
+        for partition in partitions
+        if len(source.schema(partition))
+        for piece in _spread(source.pieces(partition), max(1, _PIECES // len(partitions)))
+    ]
+    parts: list[dict[str, pa.Array]] = []
+    spellings: dict[str, str] = {}
+    uneven, commas, rng = {}, False, np.random.default_rng(0)
+    for partition, piece in places:
+        batch = next(source.read(partition, piece, source.schema(partition).names), None)
+        if batch is None or not (count := batch.rows.num_rows):
+            continue
+        share = min(_ROWS, _BYTES * count // max(1, batch.rows.nbytes)) // len(places)
+        rows = batch.rows.take(np.sort(rng.permutation(count)[: max(1, share)]))
+        cells = [
+            (name, pa.array([value] * len(rows), pa.string())) for name, value in partition.values.items()
+        ]
+        cells = [*zip(rows.schema.names, map(plain, rows.columns), strict=True), *cells]
+        part: dict[str, pa.Array] = {}
+        for position, (name, column) in enumerate(cells):
+            name = spellings.setdefault(plain_name(name), name)
+            if name in part and position < rows.num_columns:
+                uneven[name] = "more than one column has this name"
+            part.setdefault(name, column)
+        parts.append(part)
+        commas |= batch.may_use_decimal_comma
+    if not parts:
+        raise DataError("The data holds no rows to look at.")
+    columns = {}
+    for name in spellings.values():
+        if any(name not in part for part in parts):
+            uneven[name] = "only some of the files have it"
+        elif (joined := _joined([part[name] for part in parts])) is None:
+            uneven[name] = "its type differs from file to file"
+        elif name not in uneven:
+            columns[name] = _unwrapped(joined)
+    return Sample(columns, uneven, sum(len(next(iter(part.values()))) for part in parts), commas)
+
+
+def _joined(parts: list[pa.Array]) -> pa.Array | None:
+    try:
+        if any(is_text(part.type) for part in parts):
+            parts = [part.cast(pa.large_string()) for part in parts]
+        tables = [pa.table({"cells": part}) for part in parts]
+        return pa.concat_tables(tables, promote_options="permissive")["cells"].combine_chunks()
+    except pa.ArrowException:
+        return None
+
+
+def _unwrapped(cells: pa.Array) -> pa.Array:
+    """A tf.Example holds even a single value as a list."""
+    if is_list(cells.type) and (lengths := lengths_of(cells)).max() == 1:
+        return plain(cells.flatten()).take(pa.array(np.cumsum(lengths) - 1, mask=lengths == 0))
+    return cells
