@@ -19,6 +19,9 @@ _AS_LIST = r"""
              lambda item: IF(item IN ('None', 'nan') AND NOT contains(cell, item || ''''), NULL, item))
     END"""
 
+# A tf.Example has no single values, only lists of one. This name for the item marks such lists.
+_FEATURE_ITEM = "feature_value"
+
 
 @dataclass(frozen=True)
 class Flat:
@@ -42,6 +45,21 @@ def nest(values: pa.Array, lengths: np.ndarray) -> pa.LargeListArray:
 def sum_by_row(values: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     running = np.cumsum(values)
     return np.diff(np.concatenate([np.zeros(1, running.dtype), running])[offsets_of(lengths)])
+
+
+def feature_type(kind: pa.DataType, depth: int = 1) -> pa.DataType:
+    """The type of a tf.Example's feature, or at depth 2 of a feature list."""
+    return pa.large_list(pa.field(_FEATURE_ITEM, kind if depth == 1 else feature_type(kind, depth - 1)))
+
+
+def is_feature(kind: pa.DataType) -> bool:
+    return pa.types.is_large_list(kind) and kind.value_field.name == _FEATURE_ITEM
+
+
+def first_values(features: pa.Array) -> pa.Array:
+    """Null for a row without values."""
+    lengths = lengths_of(features)
+    return features.flatten().take(pa.array(offsets_of(lengths)[:-1], mask=lengths == 0))
 
 
 def spelt_lists(text: pa.Array) -> pa.Array:
@@ -68,6 +86,11 @@ def flatten(cells: pa.Array, field: Field, habits: Habits) -> Flat:
     if not is_list(cells.type):
         raise Unreadable(f"it holds {cells.type}, not lists")
     values, lengths = cells.flatten(), lengths_of(cells)
+    if is_feature(values.type) and not field.size:  # a feature list serves if each step has one value
+        if (wide := lengths_of(values) > 1).any():
+            row = int((sum_by_row(wide, lengths) > 0).argmax())
+            raise Unreadable("a step holds several values, which needs a number_list with a `shape`", row)
+        values = first_values(values)
     while is_list(values.type):
         if not field.size:
             raise Unreadable("it holds lists of lists, which only a number_list with a `shape` can take")

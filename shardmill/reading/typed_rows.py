@@ -170,7 +170,7 @@ def _by_name(rows: pa.RecordBatch) -> dict[str, pa.Array]:
 def _check_cell_sizes(cells: pa.Array) -> None:
     if cells.get_total_buffer_size() <= limits.CELL_BYTES:
         return
-    cells = plain(cells)
+    cells = lists.first_values(cells) if lists.is_feature(cells.type) else plain(cells)
     if is_text(cells.type) or is_bytes(cells.type):
         sizes = pc.binary_length(cells).fill_null(0).to_numpy()
         if sizes.max(initial=0) > limits.CELL_BYTES:
@@ -188,6 +188,9 @@ def _spelt(cells: pa.Array, rows: np.ndarray) -> list[str | None]:
 
 
 def _convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:
+    if lists.is_feature(cells.type) and not (field.is_list or field.wrap):
+        values, faults = _convert(lists.first_values(cells), field, habits)
+        return values, [(lists.lengths_of(cells) > 1, "holds several values, not one"), *faults]
     if not (field.is_list or field.wrap):
         values, faults = _convert_values(cells, field, habits)
         if field.required:
