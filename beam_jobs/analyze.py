@@ -6,10 +6,10 @@ from pathlib import Path
 
 from shardmill import progress
 from shardmill.features.fitted import Fitted, FittedFeature
-from shardmill.features.fitting import feature_columns, fit_features, fit_label, other_columns
+from shardmill.features.fitting import feature_columns, fit_features, fit_image, fit_label, other_columns
 from shardmill.features.partials import Moments, read_partials
 from shardmill.files import hash_json
-from shardmill.spec.features import AnyFeature, Keep
+from shardmill.spec.features import AnyFeature, Image, Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
 from shardmill.store import Artifact, Slot, describe_folder
@@ -50,8 +50,14 @@ def _fit(spec: Spec, folder: Path, ingested: Sequence[Artifact], kept: dict[str,
         for chunk in each.info["chunks"]
         if "partials" in chunk
     ]
-    names = [name for name in spec.features if name not in kept]
-    count = min(_MOST_TASKS, -(-len(names) // _FEATURES_PER_TASK))
+    forms = merge_kept(each.info["kept"] for each in ingested)
+    images = {
+        name: fit_image(each, forms.get(name, []))
+        for name, each in spec.features.items()
+        if isinstance(each, Image)
+    }
+    names = [name for name in spec.features if name not in kept and name not in images]
+    count = min(_MOST_TASKS, -(-len(names) // _FEATURES_PER_TASK)) or 1
     groups = [{name: spec.features[name] for name in names[start::count]} for start in range(count)]
     with scratch_folder(spec) as scratch:
         work = functools.partial(
@@ -60,7 +66,8 @@ def _fit(spec: Spec, folder: Path, ingested: Sequence[Artifact], kept: dict[str,
         merged = {
             name: each for group in map_in_beam(spec, "Merge", work, groups) for name, each in group.items()
         }
-    features = {name: merged[name] for name in names}
+    merged |= images
+    features = {name: merged[name] for name in spec.features if name in merged}
 
     label = None
     if spec.label:

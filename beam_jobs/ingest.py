@@ -17,6 +17,7 @@ from shardmill.features.fitting import check_class_count
 from shardmill.features.partials import token_counts, write_partials
 from shardmill.files import atomically, describe_file, hash_json, read_json, write_json
 from shardmill.reading.fields import Reading
+from shardmill.reading.images import image_form
 from shardmill.reading.tokens import kept_dtype
 from shardmill.reading.typed_rows import PartitionReader, TypedRows, is_missing
 from shardmill.spec.pipeline import Spec
@@ -104,6 +105,7 @@ class _PieceWriter:
         self._chunks: list[dict[str, Any]] = []
         self._rejects: list[str] = []
         self._labels: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}
+        # The dtypes of each `keep` column, and the forms of each image.
         self._kept: dict[str, list[str]] = {}
 
     def write(self, stem: str, typed: TypedRows) -> None:
@@ -140,12 +142,16 @@ class _PieceWriter:
             if field.kind == "keep" and (dtype := kept_dtype(cells)):
                 self._kept[field.name] = sorted({dtype, *self._kept.get(field.name, ())})
                 chunk["string_bytes"] += cells.nbytes if dtype in ("text", "bytes") else 0
+            elif field.kind == "image":
+                self._kept[field.name] = sorted({image_form(cells), *self._kept.get(field.name, ())})
             # A `preprocessing_fn` may replace the label, so its classes are counted after the transform.
             elif field.name == "label" and field.kind == "token" and not self._reading.optional:
                 self._labels[split] += count_classes(cells)
                 check_class_count(len(self._labels[split]), field.column)
         if split == "train":
-            summarized = [field.name for field in fields if field.kind != "keep" and not field.wrap]
+            summarized = [
+                each.name for each in fields if each.kind not in ("keep", "image") and not each.wrap
+            ]
             with atomically(self._folder / f"{stem}.partials") as scratch:
                 write_partials(scratch, rows, summarized)
             chunk["partials"] = self._finished(f"{stem}.partials")

@@ -23,7 +23,8 @@ from shardmill.features.fitted import (
     read_vocabulary,
     transform_folder,
 )
-from shardmill.features.graph import vocabulary_table, write_vocabulary_file
+from shardmill.features.graph import split_words, vocabulary_table, write_vocabulary_file
+from shardmill.features.image_decoding import decode_images
 from shardmill.spec.pipeline import Spec
 
 from .runner import beam_job
@@ -43,7 +44,12 @@ def write_transform(spec: Spec, fitted: Fitted, folder: Path) -> None:
 
 def _raw_inputs(fitted: Fitted) -> TensorAdapterConfig:
     """Built by hand, because a TFMD schema cannot say float64."""
-    inputs = {name: (each.has_tokens, each.type.endswith("_list")) for name, each in fitted.features.items()}
+    arrays = {name: each.shape for name, each in fitted.features.items() if each.takes_arrays}
+    inputs = {
+        name: (each.has_tokens or each.type == "image", each.type.endswith("_list"))
+        for name, each in fitted.features.items()
+        if name not in arrays
+    }
     if fitted.label:
         inputs["label"] = (bool(fitted.label.classes) and fitted.label.above is None, False)
     if any(column.role == "weight" for column in fitted.columns):
@@ -55,6 +61,10 @@ def _raw_inputs(fitted: Fitted) -> TensorAdapterConfig:
             tensors[name] = TensorRepresentation(ragged_tensor={"feature_path": {"step": [name]}})
         else:
             tensors[name] = TensorRepresentation(dense_tensor={"column_name": name, "shape": {}})
+    for name, sizes in arrays.items():
+        fields.append((name, pa.large_list(pa.int64())))
+        shape = {"dim": [{"size": size} for size in sizes]}
+        tensors[name] = TensorRepresentation(dense_tensor={"column_name": name, "shape": shape})
     return TensorAdapterConfig(pa.schema(fields), tensors)
 
 
@@ -75,6 +85,12 @@ class _PreprocessingFn:
     def _transform(self, name: str, feature: FittedFeature, raw: tf.Tensor) -> dict[str, tf.Tensor]:
         if feature.type == "timestamp":
             return {name: _time_parts(raw, feature)}
+        if feature.type == "image":
+            # tf.Transform's outputs cannot be uint8.
+            pixels = tf.identity(raw) if feature.takes_arrays else decode_images(raw, feature.shape)
+            return {name: tf.cast(pixels, tf.int64)}
+        if feature.type == "text":
+            raw = split_words(raw)
         dense = raw
         if feature.shape:
             dense = raw.to_tensor(

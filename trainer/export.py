@@ -41,7 +41,7 @@ def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> No
 def _row_count(raw: Mapping[str, Any]) -> tf.Tensor:
     counts = tf.stack(
         [
-            each.nrows() if isinstance(each, tf.RaggedTensor) else tf.size(each, tf.int64)
+            each.nrows() if isinstance(each, tf.RaggedTensor) else tf.shape(each, tf.int64)[0]
             for each in raw.values()
         ]
     )

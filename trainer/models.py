@@ -18,6 +18,11 @@ from .wiring import as_model, named_input
 _HIDDEN = (128, 64)
 _DROPOUT = 0.1
 _WIDEST_EMBEDDING = 32
+_CNN_FILTERS = (32, 64)
+_CNN_HIDDEN = (1024,)
+_CNN_DROPOUT = 0.4
+# Of the last feature map, which sets the size of the dense layer: at most 4 million weights for an image.
+_CNN_PLACES = 64
 
 Tensors = Mapping[str, keras.KerasTensor]
 
@@ -30,10 +35,11 @@ def build_model(spec: Spec, fitted: Fitted) -> keras.Model:
     inputs = {column.name: named_input(column) for column in columns}
     if spec.model.build:
         return build_user_model(spec, inputs, columns, fitted.label)
-    if spec.model.type == "linear":
-        output = _linear(inputs, columns, output_width(fitted.label))
+    width = output_width(fitted.label)
+    if spec.model_type == "linear":
+        output = _linear(inputs, columns, width)
     else:
-        output = _mlp(inputs, columns, output_width(fitted.label), spec.model)
+        output = _network(inputs, columns, width, spec.model, convolves=spec.model_type == "cnn")
     return as_model(inputs, in_label_units(output, fitted.label))
 
 
@@ -44,20 +50,43 @@ def start_at_base_rates(model: keras.Model, class_totals: np.ndarray) -> None:
     bias.assign(np.diff(logs) if bias.shape[0] == 1 else logs - logs.mean())
 
 
-def _mlp(inputs: Tensors, columns: Sequence[Column], width: int, model: ModelSpec) -> keras.KerasTensor:
+def _network(
+    inputs: Tensors, columns: Sequence[Column], width: int, model: ModelSpec, convolves: bool
+) -> keras.KerasTensor:
     parts = _numbers(inputs, columns)
+    parts += map(_convolved if convolves else _flat, _images(inputs, columns))
     parts += [
         _embedded(inputs, column, _embedding_width(column.ids), "uniform")
         for column in columns
         if column.role == "id" and column.ids
     ]
     hidden = _joined(parts)
-    dropout = _DROPOUT if model.dropout is None else model.dropout
-    for units in _HIDDEN if model.hidden is None else model.hidden:
+    sizes, dropout = (_CNN_HIDDEN, _CNN_DROPOUT) if convolves else (_HIDDEN, _DROPOUT)
+    dropout = dropout if model.dropout is None else model.dropout
+    for units in sizes if model.hidden is None else model.hidden:
         hidden = layers.Dense(units, activation="relu")(hidden)
         if dropout:
             hidden = layers.Dropout(dropout)(hidden)
     return layers.Dense(width)(hidden)
+
+
+def _images(inputs: Tensors, columns: Sequence[Column]) -> list[keras.KerasTensor]:
+    """Pixels travel as uint8, and become 0 to 1 only here, on the device."""
+    return [layers.Rescaling(1 / 255)(inputs[column.name]) for column in columns if column.role == "image"]
+
+
+def _convolved(image: keras.KerasTensor) -> keras.KerasTensor:
+    maps = image if len(image.shape) == 4 else ops.expand_dims(image, -1)
+    for filters in _CNN_FILTERS:
+        maps = _pooled_convolution(maps, filters, 5)
+    while maps.shape[1] * maps.shape[2] > _CNN_PLACES:
+        maps = _pooled_convolution(maps, _CNN_FILTERS[-1], 3)
+    return layers.Flatten()(maps)
+
+
+def _pooled_convolution(maps: keras.KerasTensor, filters: int, size: int) -> keras.KerasTensor:
+    maps = layers.Conv2D(filters, size, padding="same", activation="relu")(maps)
+    return layers.MaxPooling2D(padding="same")(maps)
 
 
 def _linear(inputs: Tensors, columns: Sequence[Column], width: int) -> keras.KerasTensor:
@@ -70,7 +99,8 @@ def _linear(inputs: Tensors, columns: Sequence[Column], width: int) -> keras.Ker
                 effect = ops.sum(layers.Reshape((-1, width))(effect), axis=1)
             effects.append(effect)
     # Without numbers, the dense layer is there for its bias.
-    numbers = _joined(_numbers(inputs, columns) or [ops.zeros_like(effects[0])])
+    parts = [*_numbers(inputs, columns), *map(_flat, _images(inputs, columns))]
+    numbers = _joined(parts or [ops.zeros_like(effects[0])])
     output = layers.Dense(width, kernel_initializer="zeros")(numbers)
     return layers.Add()([output, *effects]) if effects else output
 

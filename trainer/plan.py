@@ -12,10 +12,13 @@ from shardmill.spec.pipeline import Spec, TrainSpec
 _DEFAULT_EPOCHS = 10
 _STEPS_PER_EPOCH = 100
 _SMALLEST_BATCH, _LARGEST_BATCH = 32, 1024
+# A convolution keeps dozens of numbers for every pixel of a batch, so images come in smaller ones.
+_LARGEST_IMAGE_BATCH, _BATCH_PIXELS = 128, 2**20
 # A user's model may be deep, so it gets the most cautious rates.
 _LEARNING_RATES = {
     "mlp": {"adam": 0.003, "adamw": 0.003, "rmsprop": 0.003, "adagrad": 0.1, "sgd": 0.02},
     "linear": {"adam": 0.03, "adamw": 0.03, "rmsprop": 0.03, "adagrad": 0.3, "sgd": 0.03},
+    "cnn": {"adam": 0.001, "adamw": 0.001, "rmsprop": 0.001, "adagrad": 0.03, "sgd": 0.01},
     "build": {"adam": 0.001, "adamw": 0.001, "rmsprop": 0.001, "adagrad": 0.03, "sgd": 0.01},
 }
 # A run of fewer steps than this would end before it had learnt, unless its steps were longer.
@@ -46,7 +49,7 @@ class Plan:
 
 def make_plan(spec: Spec, data: Dataset) -> Plan:
     train, rows = spec.train, data.num_rows("train")
-    batch_size = train.batch_size or default_batch_size(rows)
+    batch_size = train.batch_size or min(default_batch_size(rows), _image_batch_size(spec))
     steps_per_epoch = data.steps("train", batch_size)
     steps = train.steps or (train.epochs or _DEFAULT_EPOCHS) * steps_per_epoch
     class_rows = data._manifest.splits["train"].class_rows or []
@@ -59,6 +62,12 @@ def make_plan(spec: Spec, data: Dataset) -> Plan:
 def default_batch_size(rows: int) -> int:
     fitting = 2 ** int(math.log2(max(rows / _STEPS_PER_EPOCH, 1)))
     return min(max(fitting, _SMALLEST_BATCH), _LARGEST_BATCH)
+
+
+def _image_batch_size(spec: Spec) -> int:
+    if not (pixels := sum(math.prod(image.shape[:2]) for image in spec.images)):
+        return _LARGEST_BATCH
+    return min(2 ** int(math.log2(max(_BATCH_PIXELS / pixels, 1))), _LARGEST_IMAGE_BATCH)
 
 
 def class_weights(train: TrainSpec, classes: list[str], class_rows: list[int]) -> tuple[float, ...] | None:
@@ -86,8 +95,11 @@ def require_rows(data: Dataset) -> None:
 
 
 def _default_learning_rate(spec: Spec, steps: int) -> float:
-    rate = _LEARNING_RATES["build" if spec.model.build else spec.model.type][spec.train.optimizer]
-    if spec.train.optimizer == "sgd":  # its steps are unbounded, so longer ones can diverge
+    # Thousands of pixels push each unit the same way, so any model of images needs the cnn's caution.
+    kind = "build" if spec.model.build else "cnn" if spec.images else spec.model_type
+    rate = _LEARNING_RATES[kind][spec.train.optimizer]
+    # Longer steps can diverge where they are unbounded, and can leave a convolution's units dead.
+    if spec.train.optimizer == "sgd" or spec.images:
         return rate
     return rate * min(max(math.sqrt(_AMPLE_STEPS / steps), 1.0), _LARGEST_BOOST)
 

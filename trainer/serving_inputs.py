@@ -23,9 +23,10 @@ class RawInput:
 
     dtype: tf.DType
     is_list: bool = False
+    shape: tuple[int, ...] = ()
 
     def specs(self, name: str) -> list[tf.TensorSpec]:
-        values = tf.TensorSpec([None], self.dtype, signature_name(name))
+        values = tf.TensorSpec([None, *self.shape], self.dtype, signature_name(name))
         lengths = tf.TensorSpec([None], tf.int64, signature_name(f"{name}_lengths"))
         return [values, lengths] if self.is_list else [values]
 
@@ -49,6 +50,8 @@ _BY_FEATURE_TYPE = {
     "number": RawInput(tf.float64),
     "timestamp": RawInput(tf.float64),
     "category": RawInput(tf.string),
+    "text": RawInput(tf.string),
+    "image": RawInput(tf.string),
     "number_list": RawInput(tf.float64, is_list=True),
     "category_list": RawInput(tf.string, is_list=True),
 }
@@ -68,13 +71,18 @@ def load_transform(fitted: Fitted, folder: Path) -> Transform:
 class _FeatureTransform:
     def __init__(self, fitted: Fitted, folder: Path) -> None:
         self._fitted = fitted
-        self.inputs = {name: _BY_FEATURE_TYPE[each.type] for name, each in fitted.features.items()}
+        self.inputs = {
+            name: RawInput(tf.uint8, shape=each.shape) if each.takes_arrays else _BY_FEATURE_TYPE[each.type]
+            for name, each in fitted.features.items()
+        }
         # tf.Transform's own wrappers would narrow float64 inputs to float32.
         self.saved = tf.saved_model.load(str(folder / "transform_fn"))
 
     def __call__(self, raw: dict[str, Any], rows: tf.Tensor) -> dict[str, Any]:
         for name, feature in self._fitted.features.items():
-            if feature.shape and not feature.padded:
+            if feature.takes_arrays:
+                raw = {**raw, name: tf.cast(raw[name], tf.int64)}
+            elif feature.type == "number_list" and not feature.padded:
                 lengths = raw[name].row_lengths()
                 whole = (lengths == 0) | (lengths == feature.length)
                 _require(whole, f"{name}_lengths: each must be {feature.length}, or 0 for a missing list")

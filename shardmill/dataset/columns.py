@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
-Role = Literal["number", "id", "mask", "label", "weight", "keep"]
+Role = Literal["number", "id", "image", "mask", "label", "weight", "keep"]
 # Arrays by group name, each of shape (members, rows, *column shape).
 Packed = dict[str, np.ndarray]
 

@@ -20,6 +20,7 @@ from shardmill.features.fitted import (
 )
 from shardmill.features.partials import signed_log
 from shardmill.reading.cells import flags, floats, is_bytes
+from shardmill.reading.images import pixels_of
 from shardmill.reading.lists import lengths_of, offsets_of
 
 
@@ -43,6 +44,8 @@ class Encoder:
     def _encode(self, name: str, feature: FittedFeature, column: pa.Array) -> dict[str, np.ndarray]:
         if feature.type == "timestamp":
             return {name: _time_parts(floats(column), feature)}
+        if feature.type == "image":
+            return {name: pixels_of(column, feature.shape)}
         values = column.flatten() if feature.shape else column
         if feature.has_tokens:
             encoded = _ids(values, self._vocabularies.get(name), feature)

@@ -34,10 +34,11 @@ class FittedFeature(_Record):
     boundaries: tuple[float, ...] = ()
     vocabulary_size: int = 0
     hash_buckets: int = 0
+    takes_arrays: bool = False  # an image that was trained on arrays is served as one, not as a file
 
     @property
     def has_tokens(self) -> bool:
-        return self.type in ("category", "category_list")
+        return self.type in ("category", "category_list", "text")
 
     @property
     def length(self) -> int:

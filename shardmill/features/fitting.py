@@ -17,6 +17,9 @@ from shardmill.reading.tokens import class_names
 from shardmill.spec import features as specs
 
 _QUANTILES = np.linspace(0, 1, 101)
+# Free text has a long tail of rare words and of long documents, so it is cut unless the spec says how.
+_TEXT_TOP_K = 20_000
+_TEXT_LENGTH = 256
 
 
 def fit_features(
@@ -41,6 +44,11 @@ def fit_features(
     }
 
 
+def fit_image(feature: specs.Image, forms: Sequence[str]) -> FittedFeature:
+    """`forms` are those in which the sources held it."""
+    return FittedFeature(type="image", shape=tuple(feature.shape), takes_arrays="file" not in forms)
+
+
 def _fit(
     name: str,
     feature: specs.AnyFeature,
@@ -51,6 +59,11 @@ def _fit(
     fitted = FittedFeature(type=feature.type)
     if isinstance(feature, specs.NumberList) and feature.shape:
         fitted = fitted.model_copy(update={"shape": tuple(feature.shape)})
+    elif isinstance(feature, specs.Words):
+        length = feature.max_length or min(summary.longest, _TEXT_LENGTH) or 1
+        fitted = fitted.model_copy(update={"shape": (length,), "padded": True})
+        if not feature.top_k and not feature.min_count:
+            feature = feature.model_copy(update={"top_k": _TEXT_TOP_K})
     elif isinstance(feature, specs.NumberList | specs.CategoryList):
         if not feature.max_length and summary.longest > limits.IMPLIED_LIST_LENGTH:
             raise DataError(
@@ -143,6 +156,8 @@ def sorted_classes(values: Iterable[str]) -> list[str]:
 
 
 def feature_columns(name: str, feature: FittedFeature) -> list[Column]:
+    if feature.type == "image":
+        return [Column.plain(name, "image", "uint8", feature.shape)]
     if feature.has_tokens:
         ids = feature.id_count
         column = Column(

@@ -6,6 +6,8 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from shardmill.reading.text import ALONE, SEPARATOR, character_rules
+
 
 def string_tensor(values: pa.Array) -> tf.Tensor:
     return tf.constant(values.to_numpy(zero_copy_only=False), tf.string)
@@ -13,6 +15,24 @@ def string_tensor(values: pa.Array) -> tf.Tensor:
 
 def hash_buckets(tokens: pa.Array, buckets: int) -> np.ndarray:
     return tf.strings.to_hash_bucket_fast(string_tensor(tokens), buckets).numpy()
+
+
+def split_words(text: tf.Tensor) -> tf.RaggedTensor:
+    """The words that `reading.text.to_words` gives. Bytes that are not UTF-8 separate words."""
+    starts, kinds, shifts = map(tf.constant, character_rules())
+    characters = tf.strings.unicode_decode(text, "UTF-8")
+    points = characters.flat_values
+    runs = tf.searchsorted(starts, points, side="right") - 1
+    kind, space = tf.gather(kinds, runs), tf.fill(tf.shape(points), ord(" "))
+    lower = tf.where(kind == SEPARATOR, space, points + tf.gather(shifts, runs))
+    # Every character gets a space on each side, and only those that stand alone keep them.
+    alone = kind == ALONE
+    kept = tf.reshape(tf.stack([alone, tf.ones_like(alone), alone], axis=1), [-1])
+    spaced = tf.boolean_mask(tf.reshape(tf.stack([space, lower, space], axis=1), [-1]), kept)
+    kept_before = tf.pad(tf.cumsum(tf.cast(kept, tf.int64)), [[1, 0]])
+    splits = tf.gather(kept_before, 3 * characters.row_splits)
+    joined = tf.raw_ops.UnicodeEncode(input_values=spaced, input_splits=splits, output_encoding="UTF-8")
+    return tf.strings.split(joined)
 
 
 def write_vocabulary_file(path: Path, tokens: pa.Array) -> None:

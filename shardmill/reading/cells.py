@@ -1,6 +1,7 @@
 """What all cell parsers share: a file's habits of spelling, and work done once per distinct value."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,7 @@ class Habits:
     trim: bool | None = None
     decimal: str | None = None
     date_formats: dict[str, list[str]] = field(default_factory=dict)
+    folders: tuple[Path, ...] = ()  # that its paths to images may be relative to
 
     def trimmed(self, text: pa.Array) -> pa.Array:
         return pc.utf8_trim(text, _PADDING) if (self.hand_typed if self.trim is None else self.trim) else text

@@ -11,7 +11,7 @@ from typing import Literal
 from shardmill.spec import features
 from shardmill.spec.pipeline import Spec
 
-Kind = Literal["number", "integer", "token", "timestamp", "keep"]
+Kind = Literal["number", "integer", "token", "timestamp", "text", "image", "keep"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Field:
     format: str | None = None
     unit: str | None = None
     timezone: str = "UTC"
+    shape: tuple[int, ...] = ()  # of an image
+    raw: bool = False  # an image or text stays as the exported model takes it: checked, but not taken apart
 
 
 @dataclass(frozen=True)
@@ -64,6 +66,10 @@ def feature_field(name: str, feature: features.AnyFeature) -> Field:
             return Field(name, column, "token", is_list=True)
         case features.Timestamp(format=spelling, unit=unit, timezone=timezone):
             return Field(name, column, "timestamp", format=spelling, unit=unit, timezone=timezone)
+        case features.Words():
+            return Field(name, column, "text")
+        case features.Image(shape=shape):
+            return Field(name, column, "image", shape=tuple(shape))
         case features.Keep():
             return Field(name, column, "keep")
 

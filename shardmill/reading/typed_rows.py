@@ -14,7 +14,9 @@ from shardmill.errors import DataError, suggest
 from shardmill.reading import lists, numbers
 from shardmill.reading.cells import Habits, Unreadable, decoded, flags, is_bytes, is_list, is_text, plain
 from shardmill.reading.fields import Field, Reading
+from shardmill.reading.images import image_folders, in_decodable_parts, to_images
 from shardmill.reading.splits import assign_splits
+from shardmill.reading.text import to_text, to_words
 from shardmill.reading.timestamps import to_seconds
 from shardmill.reading.tokens import to_kept, to_tokens
 from shardmill.sources.base import Batch, Partition, Reject, Source, match_columns
@@ -76,9 +78,10 @@ class PartitionReader:
     def read(self, piece: Any) -> Iterator[TypedRows]:
         spec = self._source.spec
         habits = Habits(self._source.hand_typed, spec.missing, spec.trim, spec.decimal)
+        habits.folders = image_folders(self._source, self._partition)
         used = set(self._names.values())
         stored = [name for name in self._schema.names if self._reading.hashes_whole_rows or name in used]
-        for batch in self._source.read(self._partition, piece, stored):
+        for batch in in_decodable_parts(self._source.read(self._partition, piece, stored), self._fields):
             yield self._type(batch, habits)
 
     def _type(self, batch: Batch, habits: Habits) -> TypedRows:
@@ -244,6 +247,11 @@ def _convert_values(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.A
             ]
         case "token":
             return to_tokens(cells, habits, as_class=field.name == "label"), []
+        case "text":
+            text = to_text(cells, habits)
+            return text if field.raw else to_words(text), []
+        case "image":
+            return to_images(cells, field, habits)
         case "keep":
             return to_kept(cells, habits), []
 

@@ -1,5 +1,6 @@
 """The `features` and `label` keys."""
 
+import math
 import zoneinfo
 from typing import Annotated, Any, Literal, Self
 
@@ -55,6 +56,25 @@ class CategoryList(Counted):
     max_length: Length | None = None
 
 
+class Words(Counted):
+    type: Literal["text"]
+    max_length: Length | None = None
+
+
+class Image(_Feature):
+    type: Literal["image"]
+    shape: list[Length]
+
+    @field_validator("shape")
+    @classmethod
+    def _height_width_channels(cls, shape: list[int]) -> list[int]:
+        if len(shape) < 2 or shape[2:] not in ([], [1], [3], [4]):
+            raise ValueError("write [height, width, channels], with 1 (grey), 3 (RGB) or 4 (RGBA) channels")
+        if math.prod(shape) > limits.LIST_LENGTH:
+            raise ValueError(f"the limit for a stored image is {limits.LIST_LENGTH:,} values")
+        return shape
+
+
 class Timestamp(_Feature):
     type: Literal["timestamp"]
     format: str | None = None
@@ -87,7 +107,7 @@ def _expand(value: Any) -> Any:
     return {"type": value} if isinstance(value, str) else value
 
 
-AnyFeature = Number | NumberList | Category | CategoryList | Timestamp | Keep
+AnyFeature = Number | NumberList | Category | CategoryList | Words | Image | Timestamp | Keep
 Feature = Annotated[AnyFeature, Field(discriminator="type"), BeforeValidator(_expand)]
 
 

@@ -18,7 +18,7 @@ from pydantic import (
 
 from shardmill.limits import MIB
 from shardmill.spec.base import Bytes, Hook, OneOrMany, Seconds, Section, Share, Text
-from shardmill.spec.features import Feature, Keep, LabelSpec
+from shardmill.spec.features import Feature, Image, Keep, LabelSpec
 from shardmill.spec.sources import SourceSpec, SplitSpec
 
 Stage = Literal["ingest", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
@@ -32,6 +32,7 @@ METRICS = {
 _COMPANIONS = {
     "number_list": ("_mask", "_lengths"),
     "category_list": ("_mask", "_lengths"),
+    "text": ("_mask",),
     "keep": ("_missing",),
 }
 
@@ -56,7 +57,7 @@ class DatasetSpec(Section):
 
 
 class ModelSpec(Section):
-    type: Literal["mlp", "linear"] = "mlp"
+    type: Literal["mlp", "linear", "cnn"] | None = None
     build: Hook | None = None
     hidden: Annotated[list[PositiveInt], OneOrMany] | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -139,6 +140,14 @@ class Spec(Section):
         """What the spec's paths are relative to."""
         return self._folder
 
+    @property
+    def images(self) -> list[Image]:
+        return [feature for feature in self.features.values() if isinstance(feature, Image)]
+
+    @property
+    def model_type(self) -> str:
+        return self.model.type or ("cnn" if self.images else "mlp")
+
     def resolve(self, path: str) -> Path:
         return self._folder / Path(path).expanduser()
 
@@ -187,6 +196,12 @@ class Spec(Section):
         for name, feature in inputs.items():
             if self.label and (feature.column or name).casefold() == self.label.column.casefold():
                 raise ValueError(f"features.{name} is the label column; remove it, or make it `keep`")
+        return self
+
+    @model_validator(mode="after")
+    def _cnn_has_an_image(self) -> Self:
+        if self.model.type == "cnn" and not self.images:
+            raise ValueError("model: a cnn needs a feature of type `image`. Add one, or use `type: mlp`")
         return self
 
     @model_validator(mode="after")

@@ -1,0 +1,108 @@
+"""An image file's EXIF orientation, read with tensor operations so that an exported model can do it too."""
+
+from collections.abc import Callable
+
+import tensorflow as tf
+
+_EXIF_PREFIX = b"Exif\0\0"
+_ORIENTATION_TAG = 0x0112
+_ENTRY_BYTES = 12
+
+
+def starts_with(content: tf.Tensor, prefix: bytes) -> tf.Tensor:
+    return tf.equal(_part(content, 0, len(prefix)), prefix)
+
+
+def exif_orientation(file: tf.Tensor) -> tf.Tensor:
+    """From 1 to 8. It is 1, upright, where the file does not say or its EXIF block is damaged."""
+    exif = tf.case(
+        [
+            (starts_with(file, b"\xff\xd8"), lambda: _jpeg_exif(file)),
+            (starts_with(file, b"\x89PNG"), lambda: _png_exif(file)),
+            (starts_with(file, b"RIFF"), lambda: _webp_exif(file)),
+        ],
+        default=lambda: tf.constant(b""),
+    )
+    return tf.cond(tf.equal(exif, b""), lambda: tf.constant(1), lambda: _orientation_in(exif))
+
+
+def _length(content: tf.Tensor) -> tf.Tensor:
+    return tf.cast(tf.strings.length(content), tf.int64)
+
+
+def _part(content: tf.Tensor, start: tf.Tensor | int, size: tf.Tensor | int) -> tf.Tensor:
+    """Short or empty past the end, where `substr` alone would fail."""
+    start = tf.minimum(tf.cast(start, tf.int64), _length(content))
+    return tf.strings.substr(content, start, tf.cast(size, tf.int64))
+
+
+def _number(content: tf.Tensor, start: tf.Tensor | int, size: int, little: tf.Tensor | bool) -> tf.Tensor:
+    digits = tf.io.decode_raw(tf.strings.join([_part(content, start, size), bytes(size)]), tf.uint8)[:size]
+    weights = [256**place for place in range(size)]
+    chosen = tf.where(little, tf.constant(weights, tf.int64), tf.constant(weights[::-1], tf.int64))
+    return tf.reduce_sum(tf.cast(digits, tf.int64) * chosen)
+
+
+def _walk(
+    file: tf.Tensor,
+    start: int,
+    stops: Callable[[tf.Tensor], tf.Tensor],
+    size: Callable[[tf.Tensor], tf.Tensor],
+) -> tf.Tensor:
+    """The position of the first segment that `stops` the walk, or one past the end."""
+    end = _length(file)
+    (found,) = tf.while_loop(
+        lambda at: (at < end) & ~stops(at), lambda at: (at + size(at),), (tf.constant(start, tf.int64),)
+    )
+    return found
+
+
+def _jpeg_exif(file: tf.Tensor) -> tf.Tensor:
+    def is_exif(at: tf.Tensor) -> tf.Tensor:
+        return tf.equal(_part(file, at, 2), b"\xff\xe1") & tf.equal(_part(file, at + 4, 6), _EXIF_PREFIX)
+
+    def size(at: tf.Tensor) -> tf.Tensor:
+        is_padding = tf.equal(_part(file, at, 2), b"\xff\xff")
+        return tf.where(is_padding, tf.constant(1, tf.int64), 2 + _number(file, at + 2, 2, False))
+
+    # FF DA starts the pixels, and no metadata follows them.
+    found = _walk(file, 2, lambda at: is_exif(at) | tf.equal(_part(file, at, 2), b"\xff\xda"), size)
+    return tf.where(is_exif(found), _part(file, found + 4, _number(file, found + 2, 2, False)), b"")
+
+
+def _png_exif(file: tf.Tensor) -> tf.Tensor:
+    found = _walk(
+        file,
+        8,
+        lambda at: tf.equal(_part(file, at + 4, 4), b"eXIf"),
+        lambda at: 12 + _number(file, at, 4, False),
+    )
+    return _part(file, found + 8, _number(file, found, 4, False))
+
+
+def _webp_exif(file: tf.Tensor) -> tf.Tensor:
+    found = _walk(
+        file,
+        12,
+        lambda at: tf.equal(_part(file, at, 4), b"EXIF"),
+        lambda at: 8 + (_number(file, at + 4, 4, True) + 1) // 2 * 2,
+    )
+    return _part(file, found + 8, _number(file, found + 4, 4, True))
+
+
+def _orientation_in(exif: tf.Tensor) -> tf.Tensor:
+    """EXIF is a TIFF header and a directory of entries: a tag, a type, a count and a value."""
+    tiff = _part(exif, tf.where(starts_with(exif, _EXIF_PREFIX), len(_EXIF_PREFIX), 0), _length(exif))
+    little = starts_with(tiff, b"II")
+    directory = _number(tiff, 4, 4, little)
+    entries = _part(tiff, directory + 2, _number(tiff, directory, 2, little) * _ENTRY_BYTES)
+    found = _walk(
+        entries,
+        0,
+        lambda at: tf.equal(_number(entries, at, 2, little), _ORIENTATION_TAG),
+        lambda _: _ENTRY_BYTES,
+    )
+    # The standard asks for type 3, a 16-bit number, and some writers use type 4, of 32 bits.
+    is_long = tf.equal(_number(entries, found + 2, 2, little), 4)
+    value = tf.where(is_long, _number(entries, found + 8, 4, little), _number(entries, found + 8, 2, little))
+    return tf.where((value >= 1) & (value <= 8), tf.cast(value, tf.int32), 1)

@@ -1,0 +1,81 @@
+"""One image file: where it is, whether it may be decoded, and its pixels."""
+
+import contextlib
+import io
+import os
+import struct
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+from shardmill import limits
+
+# Not through Image.open, whose own limit on pixels is a global setting and lower than ours.
+_HEADER_READERS = {
+    b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
+    b"\x89PN": PngImagePlugin.PngImageFile,
+    b"GIF": GifImagePlugin.GifImageFile,
+    b"RIF": WebPImagePlugin.WebPImageFile,
+}
+# Larger images take turns, so that memory does not grow with the number of workers.
+_LARGE_PIXELS = 25_000_000
+_LARGE_IMAGE = threading.Lock()
+
+
+class BadImage(Exception):
+    """Its text is the reason for rejecting the row."""
+
+
+def locate(written: str, folders: Sequence[Path]) -> Path | None:
+    """The file that a path in a table means: the first that exists, relative to one of `folders`."""
+    for folder in folders:
+        for spelling in dict.fromkeys([written, written.replace("\\", "/")]):
+            # Path.is_file raises on an overlong name, which any text cell may be.
+            if os.path.isfile(path := folder / spelling):  # noqa: PTH113
+                return path
+    return None
+
+
+def read_file(path: Path) -> bytes:
+    if (size := path.stat().st_size) > limits.CELL_BYTES:
+        raise BadImage(f"has {size:,} bytes, and the limit is {limits.CELL_BYTES // limits.MIB} MiB")
+    return path.read_bytes()
+
+
+def decode(content: bytes, shape: tuple[int, ...]) -> np.ndarray:
+    import tensorflow as tf  # slow to import, and arrays do without it
+
+    from shardmill.features.image_decoding import decoder
+
+    is_large = _checked_pixels(content) > _LARGE_PIXELS
+    try:
+        with _LARGE_IMAGE if is_large else contextlib.nullcontext(), tf.device("CPU"):
+            return decoder(shape)(tf.constant(content)).numpy()
+    except tf.errors.InvalidArgumentError:
+        raise BadImage("is a damaged or cut-short image") from None
+
+
+def _checked_pixels(content: bytes) -> int:
+    """How many pixels decoding would take, from the headers alone."""
+    if not content:
+        raise BadImage("is empty")
+    if (reader := _HEADER_READERS.get(content[:3])) is None:
+        raise BadImage("is not a JPEG, PNG, GIF or WebP image")
+    try:
+        with reader(io.BytesIO(content)) as image:
+            # The decoder unpacks every frame of these two, though only the first is used.
+            frames = getattr(image, "n_frames", 1) if image.format in ("GIF", "WEBP") else 1
+            pixels = image.width * image.height * frames
+    except Image.DecompressionBombError:
+        raise BadImage(f"has more pixels than the limit of {limits.IMAGE_PIXELS:,}") from None
+    except (SyntaxError, OSError, ValueError, EOFError, IndexError, struct.error):
+        raise BadImage("is a damaged or cut-short image") from None
+    if pixels > limits.IMAGE_PIXELS:
+        raise BadImage(f"has {pixels:,} pixels, and the limit is {limits.IMAGE_PIXELS:,}")
+    # TensorFlow would fill in the rest of a GIF that lacks its end.
+    if image.format == "GIF" and not content.rstrip(b"\0\r\n ").endswith(b"\0;"):
+        raise BadImage("is a damaged or cut-short image")
+    return pixels
