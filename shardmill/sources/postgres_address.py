@@ -1,0 +1,93 @@
+"""The `database` key as libpq's settings.
+
+libpq quotes a malformed URL in its errors, and takes part of a password with an `@` for the host's name.
+So the text is taken apart here, and libpq only ever gets well-formed settings.
+"""
+
+import os
+import re
+from dataclasses import dataclass, field
+from urllib.parse import unquote
+
+from shardmill.errors import SpecError
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+_SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)  # also SQLAlchemy's postgresql+driver
+_HOST = r"(\[[^\]@/]*\]|[^:@/?,\[\]]*)(?::(\d*))?"
+_AFTER_LOGIN = re.compile(
+    rf"(?P<hosts>{_HOST}(?:,{_HOST})*)(?:/(?P<dbname>[^?@]*))?(?:\?(?P<options>(?:\w+=[^&]*(?:&|$))*))?"
+)
+_PAIR = re.compile(r"(\w+)\s*=\s*(?:'((?:[^'\\]|\\.)*)'|(?!')((?:[^\s\\]|\\.)*))(?:\s+|$)", re.DOTALL)
+_CONNECT_SECONDS = "30"
+
+
+@dataclass(frozen=True)
+class Address:
+    settings: dict[str, str] = field(repr=False)
+
+    def __str__(self) -> str:
+        """Which database this is, without the login."""
+        host, port, name = (self.settings.get(key, "") for key in ("host", "port", "dbname"))
+        host = host or self.settings.get("hostaddr") or self.settings.get("service") or "default server"
+        return host + (f":{port}" if port else "") + (f"/{name}" if name else "")
+
+    def conninfo(self) -> str:
+        defaults = {"fallback_application_name": "shardmill"}
+        if "PGCONNECT_TIMEOUT" not in os.environ:
+            defaults["connect_timeout"] = _CONNECT_SECONDS
+        settings = {**defaults, **self.settings, "client_encoding": "UTF8"}
+        escaped = {key: re.sub(r"['\\]", r"\\\g<0>", value) for key, value in settings.items()}
+        return " ".join(f"{key}='{value}'" for key, value in escaped.items())
+
+
+def parse_address(database: str) -> Address:
+    text = _VARIABLE.sub(_from_environment, database).strip()
+    scheme = _SCHEME.match(text)
+    settings = _url_settings(text[scheme.end() :]) if scheme else _paired_settings(text)
+    if settings is None or any("\0" in value for value in settings.values()):
+        raise malformed_address()
+    return Address({key: value for key, value in settings.items() if value})
+
+
+def malformed_address() -> SpecError:
+    return SpecError(
+        "sources: `database` is neither a URL such as postgresql://USER:PASSWORD@HOST:5432/NAME nor "
+        "settings such as host=HOST dbname=NAME, or it has an option that PostgreSQL does not know. "
+        "Its text is not shown, because it may hold a password."
+    )
+
+
+def _from_environment(variable: re.Match[str]) -> str:
+    if not (value := os.environ.get(variable[1])):
+        raise SpecError(
+            f"sources: `database` uses the environment variable {variable[1]}, which is unset or empty."
+        )
+    return value
+
+
+def _url_settings(url: str) -> dict[str, str] | None:
+    """The login ends at the first `@` that a well-formed rest follows, so a password may hold one."""
+    for start in [0, *(at.end() for at in re.finditer("@", url))]:
+        if rest := _AFTER_LOGIN.fullmatch(url, start):
+            break
+    else:
+        return None
+    user, _, password = url[:start].removesuffix("@").partition(":")
+    hosts = [match for each in rest["hosts"].split(",") if (match := re.fullmatch(_HOST, each))]
+    settings = {
+        "user": user,
+        "password": password,
+        "host": ",".join(host[1].strip("[]") for host in hosts),
+        "port": ",".join(host[2] or "" for host in hosts),
+        "dbname": rest["dbname"] or "",
+        **dict(re.findall(r"(\w+)=([^&]*)", rest["options"] or "")),
+    }
+    return {key: unquote(value) for key, value in settings.items()}
+
+
+def _paired_settings(text: str) -> dict[str, str] | None:
+    settings, position = {}, 0
+    while pair := _PAIR.match(text, position):
+        settings[pair[1]] = re.sub(r"\\(.)", r"\1", pair[2] or pair[3] or "", flags=re.DOTALL)
+        position = pair.end()
+    return settings if settings and position == len(text) else None
