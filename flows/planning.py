@@ -38,6 +38,10 @@ def planning(spec: Spec, store: Store) -> Iterator[IngestPlan]:
             source = sources.enter_context(closing(open_source(source_spec, spec.folder, reading.columns)))
             shared = hash_json(keys.reading_inputs(source, reading))
             for partition in source.partitions(fingerprints):
+                if spec.images:
+                    from shardmill.reading.image_links import with_linked_images
+
+                    partition = with_linked_images(source, partition, fields, fingerprints)
                 slot = store.slot("ingest", keys.ingest(shared, partition))
                 tasks.append(IngestTask(source, partition, reading, slot))
         fingerprints.save()

@@ -95,9 +95,9 @@ def require_rows(data: Dataset) -> None:
 
 
 def _default_learning_rate(spec: Spec, steps: int) -> float:
-    # Thousands of pixels push each unit the same way, so any model of images needs the cnn's caution.
-    kind = "build" if spec.model.build else "cnn" if spec.images else spec.model_type
-    rate = _LEARNING_RATES[kind][spec.train.optimizer]
+    kind = "build" if spec.model.build else spec.model_type
+    # Thousands of pixels push each unit the same way, so an mlp of images needs the cnn's caution.
+    rate = _LEARNING_RATES["cnn" if spec.images and kind == "mlp" else kind][spec.train.optimizer]
     # Longer steps can diverge where they are unbounded, and can leave a convolution's units dead.
     if spec.train.optimizer == "sgd" or spec.images:
         return rate

@@ -1,4 +1,4 @@
-"""Usage: python run.py [FOLDER], where FOLDER holds MNIST's four IDX files. Without it, MNIST is downloaded."""
+"""Usage: python run.py [FOLDER], where FOLDER holds the four IDX files. Without it, Keras downloads."""
 
 import os
 import sys

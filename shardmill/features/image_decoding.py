@@ -9,6 +9,7 @@ from shardmill.features.image_orientation import exif_orientation, starts_with
 
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 _JPEG_RATIOS = (1, 2, 4, 8)
+_WEBP_FLAGS, _WEBP_ANIMATED = 20, 0b10  # a byte's offset, and its bit
 
 
 @functools.cache
@@ -67,5 +68,16 @@ def _decode_other(file: tf.Tensor, channels: int) -> tf.Tensor:
     return tf.cond(
         starts_with(file, b"\x89PNG"),
         lambda: tf.io.decode_png(file, channels=max(channels, 3)),
-        lambda: tf.raw_ops.DecodeImage(contents=file, expand_animations=False),
+        lambda: _decode_gif_or_webp(file),
     )
+
+
+def _decode_gif_or_webp(file: tf.Tensor) -> tf.Tensor:
+    """An animated WebP must not reach TensorFlow's decoder, where it can corrupt the process's memory."""
+    size = _WEBP_FLAGS + 1
+    header = tf.io.decode_raw(tf.strings.substr(file + bytes(size), 0, size), tf.uint8)
+    is_extended = tf.reduce_all(header[8:16] == list(b"WEBPVP8X"))
+    is_animated = is_extended & (tf.bitwise.bitwise_and(header[_WEBP_FLAGS], _WEBP_ANIMATED) > 0)
+    with tf.control_dependencies([tf.Assert(~is_animated, ["An animated WebP cannot be decoded."])]):
+        # Emptied too, in case a server's graph optimizer strips assertions.
+        return tf.raw_ops.DecodeImage(contents=tf.where(is_animated, b"", file), expand_animations=False)

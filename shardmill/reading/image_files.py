@@ -66,13 +66,15 @@ def _checked_pixels(content: bytes) -> int:
         raise BadImage("is not a JPEG, PNG, GIF or WebP image")
     try:
         with reader(io.BytesIO(content)) as image:
-            # The decoder unpacks every frame of these two, though only the first is used.
+            # The decoder unpacks every frame of a GIF, though only the first is used.
             frames = getattr(image, "n_frames", 1) if image.format in ("GIF", "WEBP") else 1
             pixels = image.width * image.height * frames
     except Image.DecompressionBombError:
         raise BadImage(f"has more pixels than the limit of {limits.IMAGE_PIXELS:,}") from None
     except (SyntaxError, OSError, ValueError, EOFError, IndexError, struct.error):
         raise BadImage("is a damaged or cut-short image") from None
+    if image.format == "WEBP" and frames > 1:
+        raise BadImage("is an animated WebP, which TensorFlow cannot decode safely")
     if pixels > limits.IMAGE_PIXELS:
         raise BadImage(f"has {pixels:,} pixels, and the limit is {limits.IMAGE_PIXELS:,}")
     # TensorFlow would fill in the rest of a GIF that lacks its end.

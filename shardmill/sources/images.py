@@ -1,0 +1,151 @@
+"""Image files in class folders, as the columns `image`, `path` and `label`."""
+
+import glob
+import itertools
+import os
+import unicodedata
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import pyarrow as pa
+import xxhash
+
+from shardmill import limits
+from shardmill.errors import DataError, SpecError, listing
+from shardmill.files import hash_json
+from shardmill.fingerprints import Fingerprints
+from shardmill.sources.base import PIECE_BYTES, Batch, Partition, Reject, Source, plain_name
+from shardmill.sources.paths import FORMATS, display_name
+
+_SCHEMA = pa.schema([("image", pa.large_binary()), ("path", pa.string()), ("label", pa.string())])
+# The formats that cannot be decoded are listed too, so that such files are rejected and not overlooked.
+_SUFFIXES = {suffix for suffix, kind in FORMATS.items() if kind == "images"} | {
+    *(".jpe", ".jfif", ".bmp", ".tif", ".tiff", ".heic", ".heif", ".avif", ".jxl", ".jp2", ".ppm", ".pgm")
+}
+_SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation", "eval", "dev"}
+# On average. A small file counts for more than its size, so a partition holds about 4,000 at most.
+_PARTITION_BYTES = 128 * limits.MIB
+_LEAST_FILE_BYTES = 32 * 1024
+
+
+@dataclass(frozen=True)
+class _Files:
+    root: Path
+    names: tuple[str, ...]  # relative to the root
+    sizes: tuple[int, ...]
+
+
+class ImagesSource(Source):
+    def partitions(self, fingerprints: Fingerprints) -> list[Partition]:
+        root, names = _find_images(self.spec.path or "", self.folder)
+        if "label" in map(plain_name, self.wanted) and "label" not in self.spec.constants:
+            _check_class_folders(self.spec.path or "", names)
+        partitions = []
+        digests, stamps = {}, {}
+        for name in names:
+            digests[name], stamps[root / name] = fingerprints.of(root / name)
+            if name == names[-1] or _ends_partition(name, stamps[root / name][0]):
+                files = _Files(root, tuple(digests), tuple(stamp[0] for stamp in stamps.values()))
+                title = _printable(display_name(root / files.names[0], self.folder))
+                title += f" and the next {len(digests) - 1:,}" if len(digests) > 1 else ""
+                content = hash_json([[_printable(each), digest] for each, digest in digests.items()])
+                partitions.append(Partition(title, content, files, dict(self.spec.constants), stamps))
+                digests, stamps = {}, {}
+        return partitions
+
+    def schema(self, partition: Partition) -> pa.Schema:
+        """A constant may stand in for the class folder."""
+        return pa.schema(each for each in _SCHEMA if each.name != "label" or "label" not in partition.values)
+
+    def pieces(self, partition: Partition) -> list[range]:
+        pieces, start, total = [], 0, 0
+        for index, size in enumerate(partition.location.sizes):
+            if total and total + size > PIECE_BYTES:
+                pieces.append(range(start, index))
+                start, total = index, 0
+            total += max(size, _LEAST_FILE_BYTES)
+        return [*pieces, range(start, len(partition.location.sizes))]
+
+    def read(self, partition: Partition, piece: range, columns: Sequence[str]) -> Iterator[Batch]:
+        files: _Files = partition.location
+        names, rejects = [], []
+        for name, size in zip(
+            files.names[piece.start : piece.stop], files.sizes[piece.start :], strict=False
+        ):
+            if size > limits.CELL_BYTES:
+                reason = f"has {size:,} bytes, and the limit is {limits.CELL_BYTES // limits.MIB} MiB"
+                rejects.append(Reject(_printable(name), reason, "image"))
+            else:
+                names.append(name)
+        paths = list(map(_printable, names))
+        cells: dict[str, Sequence[object]] = {"path": paths, "label": list(map(_class_of, paths))}
+        if "image" in columns:
+            cells["image"] = [(files.root / name).read_bytes() for name in names]
+        rows = pa.record_batch({name: pa.array(cells[name], _SCHEMA.field(name).type) for name in columns})
+        yield Batch(rows, paths.__getitem__, rejects)
+
+
+def _find_images(pattern: str, folder: Path) -> tuple[Path, list[str]]:
+    """The folder that holds the classes, which for a glob is its part before any wildcard, and the files."""
+    if "://" in pattern:
+        raise SpecError("sources: `path` must be on a local or mounted file system, not a URL.")
+    written = Path(pattern).expanduser()
+    if (root := folder / written).exists():
+        root, matches = (root if root.is_dir() else root.parent), [root]
+    else:
+        fixed = list(itertools.takewhile(lambda part: not glob.has_magic(part), written.parts))
+        root = folder.joinpath(*fixed)
+        found = glob.glob(str(written), root_dir=folder, recursive=True)  # noqa: PTH207
+        matches = [folder / name for name in found]
+    files = (file for match in matches for file in (_files_under(match) if match.is_dir() else [match]))
+    relative = {file.relative_to(root) for file in files if file.suffix.lower() in _SUFFIXES}
+    # A file's name may start with `_`, as those from many cameras do.
+    names = [
+        file.as_posix()
+        for file in relative
+        if not file.name.startswith(".") and not any(map(_is_clutter, file.parts[:-1]))
+    ]
+    if not names:
+        raise SpecError(f"sources: no image file matches {pattern!r} (paths are relative to {folder}).")
+    return root, sorted(names)
+
+
+def _is_clutter(folder_name: str) -> bool:
+    """A class may be called `_background`; what archivers and file servers add is not one."""
+    return folder_name.startswith(".") or folder_name in ("__MACOSX", "@eaDir", "_temporary")
+
+
+def _files_under(folder: Path) -> Iterator[Path]:
+    for parent, folders, names in os.walk(folder, onerror=_refuse_unlisted, followlinks=True):
+        folders[:] = [name for name in folders if not _is_clutter(name)]
+        yield from (Path(parent, name) for name in names)
+
+
+def _refuse_unlisted(error: OSError) -> None:
+    raise DataError(f"Cannot read {error.filename}: {error.strerror}.")
+
+
+def _class_of(name: str) -> str | None:
+    """macOS spells accents in file names apart from their letters."""
+    return unicodedata.normalize("NFC", name.partition("/")[0]) if "/" in name else None
+
+
+def _check_class_folders(pattern: str, names: Sequence[str]) -> None:
+    splits = {top for name in names if name.count("/") > 1 and (top := name.partition("/")[0])}
+    if "train" in map(str.lower, splits) and set(map(str.lower, splits)) <= _SPLIT_NAMES:
+        raise SpecError(
+            f"sources: the folders in {pattern!r} look like splits, not classes ({listing(sorted(splits))}). "
+            "Give each its own source, with `split`."
+        )
+
+
+def _ends_partition(name: str, size: int) -> bool:
+    """Decided by the file alone, so that adding or removing one leaves the other partitions as they were."""
+    return (
+        xxhash.xxh3_64_intdigest(os.fsencode(name)) / 2**64 < max(size, _LEAST_FILE_BYTES) / _PARTITION_BYTES
+    )
+
+
+def _printable(name: str) -> str:
+    return os.fsencode(name).decode(errors="backslashreplace")
