@@ -12,11 +12,16 @@ from shardmill.errors import ShardmillError
 if TYPE_CHECKING:
     from shardmill.dataset.reader import Dataset
     from shardmill.dataset.tf_input import input_fn
+    from shardmill.tfrecord_arrays import read_tfrecords
 
-__all__ = ["Dataset", "ShardmillError", "input_fn", "run"]
+__all__ = ["Dataset", "ShardmillError", "input_fn", "read_tfrecords", "run"]
 
 # Loaded on first use, so that `import shardmill` stays instant.
-_LAZY = {"Dataset": "shardmill.dataset.reader", "input_fn": "shardmill.dataset.tf_input"}
+_LAZY = {
+    "Dataset": "shardmill.dataset.reader",
+    "input_fn": "shardmill.dataset.tf_input",
+    "read_tfrecords": "shardmill.tfrecord_arrays",
+}
 
 
 def __getattr__(name: str) -> Any:

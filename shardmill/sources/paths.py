@@ -5,6 +5,7 @@ import glob
 import gzip
 import lzma
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -33,6 +34,8 @@ FORMATS = {
     **dict.fromkeys((".jpg", ".jpeg", ".png", ".gif", ".webp"), "images"),
 }
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
+# As TFX, Beam and TensorFlow Datasets name their shards: `data_tfrecord-00000-of-00002.gz`.
+_TFRECORD_NAME = re.compile(r"(?:^|[._-])tfrec(?:ords?)?(?:[-_.]\d+(?:-of-\d+)?)?$", re.IGNORECASE)
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -42,6 +45,8 @@ def is_compressed(path: PurePath) -> bool:
 
 def format_of(path: Path) -> str | None:
     plain = path.with_suffix("") if is_compressed(path) else path
+    if _TFRECORD_NAME.search(plain.name):
+        return "tfrecord"
     return FORMATS.get(plain.suffix.lower()) or ("csv" if path.suffix.lower() == ".zip" else None)
 
 

@@ -1,0 +1,76 @@
+"""Files without a header, in which any row may bring a new column."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from shardmill.errors import DataError
+from shardmill.limits import MIB
+from shardmill.sources.base import PIECE_BYTES, Batch, Partition, plain_name
+from shardmill.sources.paths import FileSource
+
+HEAD_BYTES = MIB
+# Parsed rows take several times the room of their bytes.
+_BATCH_BYTES = 8 * MIB
+_SCHEMAS_KEPT = 1024
+# Every piece asks for the schema, and finding a rare column can take a pass over the file.
+_schemas: dict[tuple[object, ...], pa.Schema] = {}
+
+
+@dataclass(frozen=True)
+class Span:
+    """Bytes of a file, and the number of rows or lines before them. Without a `size`, all the rest."""
+
+    start: int = 0
+    size: int | None = None
+    before: int = 0
+
+
+class OpenSchemaSource(FileSource):
+    @abstractmethod
+    def batches(self, partition: Partition, span: Span, batch_bytes: int) -> Iterator[Batch]:
+        """The span's rows. Each batch has the columns, and the types, that its own rows show."""
+
+    def schema(self, partition: Partition) -> pa.Schema:
+        """The columns of the first rows, read on until all that are in use have appeared."""
+        key = (partition.fingerprint, self.spec.model_dump_json(), self.wanted)
+        if (schema := _schemas.get(key)) is None:
+            if len(_schemas) >= _SCHEMAS_KEPT:
+                _schemas.clear()
+            schema = _schemas[key] = self._find_schema(partition)
+        return schema
+
+    def _find_schema(self, partition: Partition) -> pa.Schema:
+        awaited = set(map(plain_name, self.wanted)) - set(map(plain_name, partition.values))
+        types: dict[str, pa.DataType] = {}
+        fault = ""
+        for batch in self.batches(partition, Span(), HEAD_BYTES):
+            for field in batch.rows.schema:
+                if pa.types.is_null(types.get(field.name, pa.null())):
+                    types[field.name] = field.type
+                    awaited.discard(plain_name(field.name))
+            if types and not awaited:
+                break
+            if batch.rejects and not fault:
+                fault = f"{batch.rejects[0].place} {batch.rejects[0].reason}"
+            elif batch.rows.num_rows and not fault:
+                fault = f"{batch.place(0)} is empty"
+        if fault and not types:
+            raise DataError(f"{partition.name} has no row with a column: {fault}. Check its `format`.")
+        return pa.schema(types)
+
+    def read(self, partition: Partition, piece: Span, columns: Sequence[str]) -> Iterator[Batch]:
+        # Whoever asks for every column also gets the late ones, so that a row's split hash is whole.
+        everything = set(columns) >= set(self.schema(partition).names)
+        for batch in self.batches(partition, piece, min(PIECE_BYTES, _BATCH_BYTES)):
+            found = dict(zip(batch.rows.schema.names, batch.rows.columns, strict=True))
+            absent = pa.nulls(batch.rows.num_rows)
+            chosen = {name: found.get(name, absent) for name in columns} | (found if everything else {})
+            yield replace(batch, rows=with_rows(chosen, batch.rows.num_rows))
+
+
+def with_rows(columns: dict[str, pa.Array], count: int) -> pa.RecordBatch:
+    """A batch that knows its number of rows even without columns."""
+    return pa.record_batch(columns) if columns else pa.record_batch({"": pa.nulls(count)}).select([])
