@@ -56,6 +56,12 @@ def is_feature(kind: pa.DataType) -> bool:
     return pa.types.is_large_list(kind) and kind.value_field.name == _FEATURE_ITEM
 
 
+def stands_for_single_values(kind: pa.DataType, field: Field) -> bool:
+    if not is_feature(kind) or field.is_list or field.wrap:
+        return False
+    return field.kind != "image" or kind.value_type in (pa.large_binary(), pa.null())  # else they are pixels
+
+
 def first_values(features: pa.Array) -> pa.Array:
     """Null for a row without values."""
     lengths = lengths_of(features)

@@ -191,7 +191,7 @@ def _spelt(cells: pa.Array, rows: np.ndarray) -> list[str | None]:
 
 
 def _convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:
-    if lists.is_feature(cells.type) and not (field.is_list or field.wrap):
+    if lists.stands_for_single_values(cells.type, field):
         values, faults = _convert(lists.first_values(cells), field, habits)
         return values, [(lists.lengths_of(cells) > 1, "holds several values, not one"), *faults]
     if not (field.is_list or field.wrap):
