@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.reading.cells import is_bytes
+from shardmill.reading.cells import is_bytes, is_text
 from shardmill.reading.lists import lengths_of
 from shardmill.sources.tfrecord_examples import as_kind, common_kind, exceeds_floats, values_of
 from shardmill.sources.tfrecord_tensors import joined_bytes
@@ -58,6 +58,7 @@ class Feature:
     def observe(self, cells: pa.Array, depth: int) -> None:
         lengths, values = lengths_of(cells), values_of(cells)
         lengths = lengths[lengths > 0]
+        values = values.cast(pa.large_binary()) if is_text(values.type) else values
         self.depth = max(self.depth, depth)
         self.rows_with_values += len(lengths)
         self.kinds.add(values.type)

@@ -19,6 +19,8 @@ from shardmill.sources.text_files import encoding_of, not_text, open_utf8
 # Besides blanks: the byte order marks of joined files, and the end-of-file mark of old Windows tools.
 _PADDING = " \t\ufeff\x1a"
 _REJECT_CHARACTERS = 200
+_NO_OBJECT = "is not one whole JSON object"
+_ARRAY = "starts a JSON array, and JSON Lines has one object on each line (`jq -c '.[]'` converts it)"
 
 
 class JsonlSource(OpenSchemaSource):
@@ -44,8 +46,10 @@ class JsonlSource(OpenSchemaSource):
         with open_utf8(partition, self._encoding(partition)) as stream:
             if start:
                 stream.seek(start)
-            while (fresh := stream.read(int(min(max(run_bytes, len(rest) // 2), left)))) or rest:
-                left -= len(fresh)
+            while left:
+                asked = int(min(max(run_bytes, len(rest) // 2), left))
+                fresh = stream.read(asked)
+                left = left - asked if len(fresh) == asked else 0
                 data = rest + fresh
                 if _first_line_is_too_long(data):
                     raise DataError(
@@ -53,7 +57,7 @@ class JsonlSource(OpenSchemaSource):
                         f"{limits.RECORD_BYTES // limits.MIB} MiB. JSON Lines has one object on each line."
                     )
                 # A CR at the very end may be half of a CRLF.
-                end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if fresh and left else len(data)
+                end = max(data.rfind(b"\n"), data.rfind(b"\r", 0, -1)) + 1 if left else len(data)
                 data, rest = data[:end], data[end:]
                 if b"\r" in data:
                     data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
@@ -72,7 +76,7 @@ class JsonlSource(OpenSchemaSource):
         bad, good = np.flatnonzero(~valid & flags(pc.not_equal(lines, ""))), np.flatnonzero(valid)
         shown = pc.utf8_slice_codeunits(lines.take(bad), 0, _REJECT_CHARACTERS).to_pylist()
         rejects = [
-            Reject(f"line {before + index + 1}", "is not one whole JSON object", value=value)
+            Reject(f"line {before + index + 1}", _ARRAY if value.startswith("[") else _NO_OBJECT, value=value)
             for index, value in zip(bad, shown, strict=True)
         ]
         rows = with_rows(columns_of(lines.take(good), self.wanted), len(good))

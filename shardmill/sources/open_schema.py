@@ -62,8 +62,10 @@ class OpenSchemaSource(FileSource):
         return pa.schema(types)
 
     def read(self, partition: Partition, piece: Span, columns: Sequence[str]) -> Iterator[Batch]:
+        if not (known := self.schema(partition).names):
+            return
         # Whoever asks for every column also gets the late ones, so that a row's split hash is whole.
-        everything = set(columns) >= set(self.schema(partition).names)
+        everything = set(columns) >= set(known)
         for batch in self.batches(partition, piece, min(PIECE_BYTES, _BATCH_BYTES)):
             found = dict(zip(batch.rows.schema.names, batch.rows.columns, strict=True))
             absent = pa.nulls(batch.rows.num_rows)

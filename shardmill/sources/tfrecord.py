@@ -6,7 +6,6 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DataError, suggest
-from shardmill.reading.lists import nest
 from shardmill.sources.base import PIECE_BYTES, Batch, Partition, Reject, match_columns, numbered_from
 from shardmill.sources.open_schema import OpenSchemaSource, Span, with_rows
 from shardmill.sources.tfrecord_examples import SEQUENCE_PREFIX, decode
@@ -47,9 +46,18 @@ class TfRecordSource(OpenSchemaSource):
         for given, name in match_columns(tensors, list(columns), origin).items():
             tensor = tensors[given]
             values, present, misfits = tensor.unpack(columns[name])
-            lists = nest(pa.array(values.ravel()), present * tensor.size)
-            columns[name] = type(lists).from_arrays(lists.offsets, lists.values, mask=pa.array(~present))
-            rejects += [Reject(place(row), tensor.misfit, name) for row in np.flatnonzero(misfits & usable)]
+            columns[name] = _as_lists(values, present)
+            rejects += [
+                Reject(place(int(row)), tensor.misfit, name) for row in np.flatnonzero(misfits & usable)
+            ]
             usable &= ~misfits
         rows, kept = with_rows(columns, len(usable)), np.flatnonzero(usable)
         return Batch(rows.take(kept) if rejects else rows, lambda index: place(kept[index]), rejects)
+
+
+def _as_lists(tensors: np.ndarray, present: np.ndarray) -> pa.Array:
+    """Nested, so that a feature can tell their shape from another of the same size."""
+    lists = pa.array(tensors.ravel())
+    for size in reversed(tensors.shape[1:]):
+        lists = pa.FixedSizeListArray.from_arrays(lists, size)
+    return lists if present.all() else lists.take(pa.array(np.cumsum(present) - 1, mask=~present))

@@ -1,5 +1,6 @@
 """`Example` and `SequenceExample` records as Arrow columns of lists."""
 
+import contextlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -58,6 +59,10 @@ def _decode_mixed(run: Run, name: str) -> dict[str, pa.Array]:
         kind = common_kind((kind_of(each.type) for each in cells), any(map(exceeds_floats, cells)))
         depth = max(depth_of(key, each) for each in cells)
         columns[key] = pa.concat_arrays([as_kind(each, kind, depth) for each in cells]).take(order)
+        if kind == pa.large_binary() and len({kind_of(each.type) for each in cells} - {pa.null()}) > 1:
+            # As text, a spelt number has the split hash that it has among numbers.
+            with contextlib.suppress(pa.ArrowInvalid):
+                columns[key] = columns[key].cast(feature_type(pa.large_string(), depth))
     return columns
 
 
