@@ -21,7 +21,9 @@ postgres, database = postgres_server.postgres, postgres_server.database
 
 SPEC = """\
 name: shop
-sources: [{database: "DATABASE", query: "SELECT n, n || 'x' AS size FROM generate_series(1, 9) n"}]
+sources:
+  - {database: "${SHOP_URL}", table: sizes}
+  - {database: "LITERAL_URL", query: "TABLE sizes LIMIT 1"}
 features: {n: number, size: number}
 """
 
@@ -97,22 +99,18 @@ def test_failed_logins_say_why_and_never_show_the_password(database):
 
 
 def test_runs_leave_the_password_nowhere(database, server, tmp_path):
+    database.execute("CREATE TABLE sizes AS SELECT n, 'large' AS size FROM generate_series(1, 9) n")
     spec = tmp_path / "pipeline.yaml"
-    spec.write_text(SPEC.replace("DATABASE", "${SHOP_URL}"))
+    spec.write_text(SPEC.replace("LITERAL_URL", database.url))
     wrong = f"sources.0.database={database.url.replace('@', 'x@')}"
-    refused = run_spec(tmp_path, "--set", wrong, env=server)
+    refused = run_spec(tmp_path, "--until", "ingest", "--set", wrong, env=server)
     assert refused.summary["outcome"] == "bad_spec"
     assert "password authentication failed" in refused.stderr
-    # Its rejected rows put the partition's name into the store and the message.
-    rejecting = run_spec(tmp_path, env={**server, "SHOP_URL": database.url})
-    assert (rejecting.summary["outcome"], rejecting.summary["rows"]["rejected"]) == ("data_refused", 9)
-    spec.write_text(SPEC.replace("DATABASE", database.url).replace("size: number", "size: category"))
-    done = run_spec(tmp_path, "--until", "validate", env=server)
-    assert done.summary["outcome"] == "done"
+    # Its rejected rows put the partitions' names into the store and the message.
+    read = run_spec(tmp_path, "--until", "validate", env={**server, "SHOP_URL": database.url})
+    assert (read.summary["outcome"], read.summary["rows"]["rejected"]) == ("data_refused", 10)
 
-    traces = {
-        f"run {n}": (run.stdout + run.stderr).encode() for n, run in enumerate([refused, rejecting, done])
-    }
+    traces = {f"run {n}": (run.stdout + run.stderr).encode() for n, run in enumerate([refused, read])}
     for kind in ("flow_runs", "task_runs", "logs", "artifacts"):
         answer = httpx.post(f"{server['PREFECT_API_URL']}/{kind}/filter", trust_env=False)
         traces[kind] = answer.raise_for_status().content
