@@ -54,7 +54,7 @@ def server(prefect_home):
     command = [sys.executable, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
     settings = {
         "PREFECT_SERVER_UI_ENABLED": "false",
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.1",
+        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
     }
     with Path(prefect_home["PREFECT_HOME"], "server.log").open("w") as log:
         process = subprocess.Popen(
