@@ -32,10 +32,12 @@ def decode_images(files: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
 @tf.autograph.experimental.do_not_convert
 def _decode(file: tf.Tensor, shape: tuple[int, ...]) -> tf.Tensor:
     height, width, channels = (*shape, 1)[:3]
-    pixels = tf.cond(
-        starts_with(file, b"\xff\xd8\xff"),
-        lambda: _decode_jpeg(file, max(height, width)),
-        lambda: _decode_other(file, channels),
+    pixels = tf.case(
+        [
+            (starts_with(file, b"\xff\xd8\xff"), lambda: _decode_jpeg(file, max(height, width))),
+            (starts_with(file, b"\x89PNG"), lambda: _decode_png(file)),
+        ],
+        default=lambda: _decode_gif_or_webp(file),
     )
     pixels = tf.ensure_shape(pixels, [None, None, None])
     # Orientations 5 to 8 swap the axes. Turning after the resize moves fewer pixels.
@@ -63,12 +65,14 @@ def _decode_jpeg(file: tf.Tensor, side: int) -> tf.Tensor:
     return tf.switch_case(choice, [functools.partial(decode, ratio=ratio) for ratio in _JPEG_RATIOS])
 
 
-def _decode_other(file: tf.Tensor, channels: int) -> tf.Tensor:
-    """RGB or RGBA, of the first frame."""
+def _decode_png(file: tf.Tensor) -> tf.Tensor:
+    """RGB or RGBA. Asked to add alpha itself, TensorFlow makes a file of under 8 bits nearly transparent."""
+    pixels = tf.io.decode_png(file)
+    channels = tf.shape(pixels)[2]
     return tf.cond(
-        starts_with(file, b"\x89PNG"),
-        lambda: tf.io.decode_png(file, channels=max(channels, 3)),
-        lambda: _decode_gif_or_webp(file),
+        channels < 3,
+        lambda: tf.gather(pixels, tf.constant([0, 0, 0, 1])[: channels + 2], axis=2),
+        lambda: pixels,
     )
 
 

@@ -5,7 +5,7 @@ import io
 import os
 import struct
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,7 @@ from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImag
 from shardmill import limits
 
 # Not through Image.open, whose own limit on pixels is a global setting and lower than ours.
-_HEADER_READERS = {
+_HEADER_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
     b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
     b"\x89PN": PngImagePlugin.PngImageFile,
     b"GIF": GifImagePlugin.GifImageFile,
