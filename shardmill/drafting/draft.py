@@ -64,7 +64,8 @@ def write_draft(data: str, label: str | None, output: Path) -> str:
         f"name: {_yaml(_spec_name(keys, output))}",
         "sources:",
         f"  - {_yaml(_relative_to(keys, output.absolute().parent))}",
-        f"split: {{eval: {0.2 if sample.rows < _SMALL_DATA_ROWS else 0.1}}}   # add `key: COLUMN` to keep its rows together",
+        f"split: {{eval: {0.2 if sample.rows < _SMALL_DATA_ROWS else 0.1}}}"
+        "   # `key: COLUMN` would keep rows that share it together",
         label_line,
         "features:",
         *_feature_lines(guesses),
@@ -72,7 +73,8 @@ def write_draft(data: str, label: str | None, output: Path) -> str:
     with atomically(output) as scratch:
         scratch.write_text("\n".join(lines) + "\n", encoding="utf-8")
     left_out = sum(guess.left_out for guess in guesses.values())
-    return f"Wrote {output} (features: {len(guesses) - left_out}, left out: {left_out}). Next: shardmill run {output}"
+    counts = f"features: {len(guesses) - left_out}, left out: {left_out}"
+    return f"Wrote {output} ({counts}). Next: shardmill run {output}"
 
 
 def _settle_habits(sample: Sample, habits: Habits) -> dict[str, str]:

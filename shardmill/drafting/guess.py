@@ -62,7 +62,7 @@ def guess_column(name: str, cells: pa.Array, habits: Habits) -> Guess:
 
 
 def token_codes(cells: pa.Array, habits: Habits, as_class: bool = False) -> tuple[pa.Array, np.ndarray]:
-    """The distinct tokens, and a code for each row's. Codes are shuffled, so that their order says nothing."""
+    """The distinct tokens, and a code for each row's. Codes are shuffled, so their order says nothing."""
     spelt = plain(to_tokens(cells, habits, as_class))
     encoded = pc.if_else(pc.equal(pc.binary_length(spelt), 0), None, spelt).dictionary_encode()
     codes = np.append(np.random.default_rng(0).permutation(len(encoded.dictionary)), np.nan)
@@ -179,7 +179,7 @@ def odd_spellings(cells: pa.Array, habits: Habits) -> list[str]:
 
 
 def gives_label_away(values: np.ndarray, label: np.ndarray, is_class: bool) -> bool:
-    """Whether neighbours in the column's order nearly always share their label, as they would by no chance."""
+    """Whether neighbours in the column's order nearly always share their label."""
     known = np.flatnonzero(~np.isnan(label))
     if len(known) < _LEAST_ROWS_TO_JUDGE:
         return False

@@ -1,0 +1,128 @@
+"""`shardmill predict` against the trained Keras model on the shards."""
+
+import json
+
+import keras
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from building import build
+from commands import shardmill as command
+from shardmill._beam_jobs.predict import predict as predict_in_beam
+from shardmill._flows import prediction
+
+import shardmill
+from shardmill.errors import DataError, ShardmillError, SpecError
+from shardmill.spec.load import make_spec
+
+BIG = 9007199254740993
+SPEC = {
+    "name": "test",
+    "sources": [{"path": "train.parquet", "split": "train"}, {"path": "eval.parquet", "split": "eval"}],
+    "label": {"column": "kind", "task": "multiclass"},
+    "features": {"id": "keep", "size": "number", "class": "category", "tags": "category_list"},
+    "train": {"epochs": 1},
+    "gate": [],
+}
+
+
+def rows(count, seed):
+    rng = np.random.default_rng(seed)
+    return pa.table(
+        {
+            "id": [None if n % 5 == 1 else BIG + n for n in range(count)],
+            "size": pa.array(rng.normal(size=count), mask=rng.random(count) < 0.1),
+            "class": rng.choice(["a", "b", ""], count),
+            "tags": [["x", "y"][: n % 3] for n in range(count)],
+            "kind": rng.choice(["cat", "dog", "eel"], count),
+        }
+    )
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("predict")
+    pq.write_table(rows(200, 0), folder / "train.parquet")
+    pq.write_table(rows(90, 1), folder / "eval.parquet")
+    (folder / "pipeline.yaml").write_text(json.dumps(SPEC))
+    return build(folder, SPEC, until="publish")
+
+
+@pytest.fixture
+def predict(monkeypatch):
+    """In this process, which has TensorFlow loaded already."""
+    monkeypatch.setattr(prediction.Worker, "__call__", lambda _, __, *arguments: predict_in_beam(*arguments))
+    return prediction.predict
+
+
+def model_scores(run):
+    (batch,) = shardmill.Dataset.open(run.summary["dataset"]).batches("eval")
+    model = keras.saving.load_model(f"{run.summary['training']}/model.keras")
+    return np.asarray(model({name: batch[name] for name in model.input}))
+
+
+def test_the_command_scores_unlabelled_files_in_order(trained, tmp_path):
+    table = rows(90, 1).drop_columns("kind")
+    for part in range(3):
+        pq.write_table(table[part * 30 : part * 30 + 30], tmp_path / f"new-{part}.parquet")
+    done = command(
+        tmp_path, "predict", trained.spec.folder / "pipeline.yaml", "new-*.parquet", "-o", "out.parquet"
+    )
+    assert done.returncode == 0, done.stderr
+    assert [line[:15] for line in done.stderr.splitlines() if not line.startswith("  predict ")] == [
+        "✓ Wrote 90 rows"
+    ]
+    result, logits = pq.read_table(tmp_path / "out.parquet"), model_scores(trained)
+    assert result.column_names == ["id", "prediction", "probability"]
+    assert result["id"].to_pylist() == table["id"].to_pylist()
+    expected = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    np.testing.assert_allclose(result["probability"].to_pylist(), expected, atol=1e-5)
+    assert result["prediction"].to_pylist() == [["cat", "dog", "eel"][n] for n in logits.argmax(axis=1)]
+    assert sorted(path.name for path in tmp_path.iterdir() if "new" not in path.name) == ["out.parquet"]
+
+
+def test_unreadable_rows_keep_their_place_or_stop_the_job(trained, predict, tmp_path):
+    data, output = tmp_path / "new.csv", tmp_path / "out.parquet"
+    data.write_text(f"id,size,class,tags\n{BIG},1,a,[]\n2,big,a,[]\n3,,unseen,[]\n")
+    with pytest.raises(DataError, match="At line 3, column 'size'"):
+        predict(trained.spec, str(data), output)
+    assert not output.exists()
+    predict(make_spec({**SPEC, "checks": {"max_rejected": 0.5}}, trained.spec.folder), str(data), output)
+    result = pq.read_table(output).to_pydict()
+    assert result["id"] == [str(BIG), "2", "3"]
+    assert [each is None for each in result["prediction"]] == [False, True, False]
+    assert json.loads((tmp_path / "out.rejected.jsonl").read_text())["value"] == "big"
+
+
+def test_the_published_features_are_used_when_the_spec_has_moved_on(trained, predict, tmp_path):
+    spec = make_spec({**SPEC, "features": {"other": "number"}}, trained.spec.folder)
+    predict(spec, str(trained.spec.folder / "eval.parquet"), tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet").shape == (90, 2)
+
+
+def test_refusals(trained, predict, tmp_path):
+    data = trained.spec.folder / "eval.parquet"
+    with pytest.raises(SpecError, match="among the data"):
+        predict(trained.spec, str(data), data)
+    with pytest.raises(ShardmillError, match="no published model"):
+        predict(make_spec(SPEC, tmp_path), str(data), tmp_path / "out.parquet")
+
+
+def test_a_model_with_a_preprocessing_fn(tmp_path, predict):
+    (tmp_path / "hook.py").write_text(
+        "import tensorflow as tf, tensorflow_transform as tft\n"
+        "def fn(raw):\n"
+        "    return {'size': tft.scale_to_z_score(raw['size']),\n"
+        "            'tags': tft.compute_and_apply_vocabulary(raw['tags'])}\n"
+    )
+    pq.write_table(rows(200, 0), tmp_path / "train.parquet")
+    pq.write_table(rows(90, 1), tmp_path / "eval.parquet")
+    run = build(
+        tmp_path, {**SPEC, "features": {}, "transform": {"preprocessing_fn": "hook.py:fn"}}, until="publish"
+    )
+    pq.write_table(rows(90, 1).select(["size", "tags"]), tmp_path / "new.parquet")
+    predict(run.spec, str(tmp_path / "new.parquet"), tmp_path / "out.parquet")
+    logits = model_scores(run)
+    found = pq.read_table(tmp_path / "out.parquet")["probability"].to_pylist()
+    np.testing.assert_allclose(found, np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True), atol=1e-5)
