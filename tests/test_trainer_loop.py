@@ -181,3 +181,15 @@ def test_regularisation_counts(folder):
 def test_a_subclassed_model_trains_and_exports(folder):
     changes = {"model": {"build": "models.py:subclass"}, "train": {"epochs": 2, "learning_rate": 0.1}}
     assert trained(folder, "evaluate", **changes)["evaluate"].info["beats_constant"]
+
+
+def test_profile_captures_a_trace_of_training_steps(folder):
+    run = trained(folder, train={"epochs": 1, "profile": True})["train"]
+    (trace,) = run.folder.glob("tensorboard/plugins/profile/*/*.xplane.pb")
+    assert b"IteratorGetNext" in trace.read_bytes()
+
+
+def test_a_streamed_eval_split_scores_like_a_held_one(folder, monkeypatch):
+    held = trained(folder, train={"epochs": 2})["train"].info["history"]
+    monkeypatch.setattr("shardmill._trainer.scoring._HELD_BYTES", 0)
+    assert trained(folder, force="train", train={"epochs": 2})["train"].info["history"] == held

@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ _CHECKPOINT_SECONDS = 60.0
 # How long one call into the backend should last. It sets how often progress shows, and changes no result.
 _CALL_SECONDS = 0.25
 _CALL_GROWTH = 8
+_WARM_STEPS = 8
 _HIGH_INPUT_WAIT = 0.25
 # In a shorter run, starting the readers is much of the wait.
 _TELLING_SECONDS = 10.0
@@ -50,6 +52,7 @@ class Training:
         self._state, self._best = self._checkpoints.restore()
         self._saved_at = time.monotonic()
         self._steps_per_call = 1
+        self._to_profile = train.profile
 
     def run(self) -> dict[str, Any]:
         """Leaves the best epoch's weights in the model, and says how training went."""
@@ -76,10 +79,24 @@ class Training:
         end = min(_next_multiple(state.step, self._plan.steps_per_epoch), self._plan.steps)
         while state.step < end:
             stop = min(end, _next_multiple(state.step, every)) if every else end
-            self._take(min(self._steps_per_call, stop - state.step))
+            with self._profiled():
+                self._take(min(self._steps_per_call, stop - state.step))
             due = state.step == stop if every else time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
             if due and state.step < end:
                 self._save()
+
+    @contextmanager
+    def _profiled(self) -> Iterator[None]:
+        """With `profile`, trace one call: late enough to be warmed up, if the run is long enough."""
+        state, plan = self._state, self._plan
+        due = state.step >= min(_WARM_STEPS, plan.steps - self._steps_per_call)
+        if not (self._to_profile and due):
+            yield
+            return
+        self._to_profile = False
+        profiler, logs = tf.profiler.experimental, str(self._folder / "tensorboard")
+        with profiler.Profile(logs), profiler.Trace("train", step_num=state.step, _r=1):
+            yield
 
     def _take(self, steps: int) -> None:
         state, plan, started = self._state, self._plan, time.perf_counter()

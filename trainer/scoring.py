@@ -1,6 +1,7 @@
 """Stream a split through a model."""
 
 import math
+from collections.abc import Iterable
 
 import keras
 import numpy as np
@@ -16,6 +17,7 @@ from .outputs import input_signature, output_width, scores
 
 _BATCH_VALUES = 2**18
 _LARGEST_BATCH = 4096
+_HELD_BYTES = 64 * 2**20  # as stored; ids are widened, so up to four times this in memory
 
 
 class Scorer:
@@ -27,11 +29,21 @@ class Scorer:
         )
         row_values = output_width(label) + sum(math.prod(each.shape[1:]) for each in self._signature.values())
         self._batch_size = min(max(_BATCH_VALUES // row_values, 1), _LARGEST_BATCH)
+        self._held: dict[str, list[dict[str, np.ndarray]]] = {}
+
+    def _batches(self, split: str) -> Iterable[dict[str, np.ndarray]]:
+        """A small split is read once and held for every epoch; a large one is streamed each time."""
+        if split in self._held:
+            return self._held[split]
+        batches = self._data.batches(split, self._batch_size)
+        if sum(shard.bytes for shard in self._data._manifest.splits[split].shards) > _HELD_BYTES:
+            return batches
+        return self._held.setdefault(split, list(batches))
 
     def tally(self, split: str, share_per_row: float = 0.0) -> Tally:
         """Reports progress if the rows make up some share of the stage."""
         tally = make_tally(self._label)
-        for batch in self._data.batches(split, self._batch_size):
+        for batch in self._batches(split):
             scored = self._scores({name: batch[name] for name in self._signature}).numpy()
             if not np.isfinite(scored).all():
                 raise ShardmillError(

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
+from shardmill.dataset import pooled
 from shardmill.dataset.columns import Column
 from shardmill.dataset.shards import Manifest
 from shardmill.dataset.stream import Request, SplitStream
@@ -101,4 +102,4 @@ def _delivered(array: np.ndarray, column: Column) -> np.ndarray:
     if column.dtype == "text":
         text = pa.array(array.ravel(), pa.large_binary()).cast(pa.large_string())
         return text.to_numpy(zero_copy_only=False).reshape(array.shape)
-    return array if column.is_string else array.astype(column.dtype, copy=False)
+    return array if column.stored == column.dtype else pooled.copy(array, column.dtype)

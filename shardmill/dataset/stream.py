@@ -12,6 +12,7 @@ from typing import TypeVar
 import numpy as np
 import xxhash
 
+from shardmill.dataset import pooled
 from shardmill.dataset.columns import Packed, join, row_count
 from shardmill.dataset.layouts import make_layout
 from shardmill.dataset.order import EpochOrder, Window
@@ -177,22 +178,26 @@ class SplitStream:
 
     def _load(self, window: Window) -> Packed:
         entries, shards = self._index[window.blocks], self._shard_of[window.blocks]
-        blocks: list[Packed] = [{}] * len(entries)
+        edges = np.append(0, np.cumsum(entries["rows"], dtype=np.int64)).tolist()
+        packed = {group.name: pooled.empty(group.shape(edges[-1]), group.stored) for group in self.groups}
         for shard in np.unique(shards):
             path, positions = self._paths[shard], np.flatnonzero(shards == shard)
             with path.open("rb", buffering=0) as file:
                 for position, (offset, size, rows, checksum) in zip(
-                    positions, entries[positions].tolist(), strict=True
+                    positions.tolist(), entries[positions].tolist(), strict=True
                 ):
                     block = os.pread(file.fileno(), size, offset)
                     if xxhash.xxh3_64_intdigest(block) != checksum:
                         raise damaged(path, f"is damaged or cut short at offset {offset}")
-                    blocks[position] = self._layout.decode(block, rows)
-        packed = join(blocks)
-        blocks.clear()
+                    for name, array in self._layout.decode(block, rows).items():
+                        packed[name][:, edges[position] : edges[position + 1]] = array
         # The whole window at once: each column is then drawn into the processor's cache only once.
         return _take(packed, window.rows)
 
 
 def _take(packed: Packed, rows: np.ndarray) -> Packed:
-    return {name: array.take(rows, axis=1, mode="clip") for name, array in packed.items()}
+    taken = {}
+    for name, array in packed.items():
+        taken[name] = pooled.empty((len(array), len(rows), *array.shape[2:]), array.dtype)
+        array.take(rows, axis=1, out=taken[name], mode="wrap")  # the default mode would buffer `out`
+    return taken

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from shardmill.dataset import pooled
 from shardmill.dataset.columns import Column
 from shardmill.dataset.reader import Dataset
 from shardmill.dataset.stream import Request
@@ -40,7 +41,7 @@ def input_fn(
 
     def runs() -> Iterator[tuple[Any, ...]]:
         for run in stream.runs(request):
-            yield run.steps, *(run.packed[group.name] for group in groups)
+            yield run.steps, *(pooled.copy(run.packed[group.name]) for group in groups)
 
     def steps_of(steps: tf.Tensor, *arrays: tf.Tensor) -> tf.data.Dataset:
         def batch(step: tf.Tensor) -> Any:
@@ -65,6 +66,9 @@ def input_fn(
     batches = batches.prefetch(1).flat_map(steps_of)
     length = tf.data.INFINITE_CARDINALITY if total is None else total
     options = tf.data.Options()
+    # A batch is too small to split among threads, and there is no parallelism to tune.
+    options.threading.max_intra_op_parallelism = 1
+    options.autotune.enabled = False
     # Each worker's lanes are its shard already.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
     return batches.apply(tf.data.experimental.assert_cardinality(length)).prefetch(4).with_options(options)

@@ -81,6 +81,7 @@ class TrainSpec(Section):
     class_weight: Literal["balanced"] | dict[Text, NonNegativeFloat] | None = None
     patience: PositiveInt | None = 3
     checkpoint_every: PositiveInt | None = None
+    profile: bool = False
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
