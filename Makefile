@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: setup demo test lint constraints
+.PHONY: setup demo test lint constraints bench
 
 setup: .venv/.installed
 
@@ -28,3 +28,12 @@ lint: setup
 # Pins whatever is installed now.
 constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable | grep -vE '^pip==' > constraints.txt
+
+# Ray is a peer to compare with, not a dependency, so it has an environment of its own.
+.venv-ray/.installed: benchmarks/ray-requirements.txt | setup
+	test -x .venv-ray/bin/python || $(PYTHON) -m venv .venv-ray
+	$(BIN)/uv pip install --quiet --python .venv-ray/bin/python --compile-bytecode --requirement $<
+	touch $@
+
+bench: setup .venv-ray/.installed
+	$(BIN)/python benchmarks/run.py $(ARGS)
