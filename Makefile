@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: setup demo test lint constraints bench
+.PHONY: setup demo test lint constraints bench chaos
 
 setup: .venv/.installed
 
@@ -18,6 +18,9 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+chaos: setup
+	$(BIN)/python tests/chaos.py $(or $(KILLS),50)
 
 lint: setup
 	$(BIN)/ruff check .

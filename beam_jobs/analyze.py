@@ -13,6 +13,7 @@ from shardmill.spec.features import AnyFeature, Image, Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
 from shardmill.store import Artifact, Slot, describe_folder
+from shardmill.user_code import record_use
 
 from .ingest import merge_kept, sum_counts
 from .runner import map_in_beam, scratch_folder
@@ -33,6 +34,7 @@ def analyze(spec: Spec, slot: Slot, ingested: Sequence[Artifact], raw_schema: st
     if raw_schema is not None:
         fitted = fit_user_transform(spec, folder, ingested, raw_schema, kept)
         fitted.save(folder)
+        record_use(spec, folder)
         slot.commit({"columns": len(fitted.columns)})
         return
     fitted = _fit(spec, folder, ingested, kept)

@@ -71,6 +71,11 @@ class _Model:
                 signature_name(f"{name}_lengths"),
             )
             spec, lengths = self._specs[key], lengths_of(cells) if is_list(cells.type) else None
+            if field.kind == "image" and (lengths is None) == (spec.dtype == tf.uint8):
+                form = "arrays of pixels" if spec.dtype == tf.uint8 else "image files"
+                raise DataError(
+                    f"The model was trained on {form}, so column {field.column!r} must hold those too."
+                )
             flat = plain(cells if lengths is None else cells.flatten())
             values = floats(flat) if spec.dtype == tf.float64 else flat.to_numpy(zero_copy_only=False)
             if lengths is not None and lengths_key in self._specs and lengths_key not in self._fields:
@@ -120,7 +125,9 @@ def _score(
     with _LOADING:
         model = _load(task.model)
     kept = [field.name for field in task.reading.fields if field.kind == "keep"]
-    files, schemas, read, rejected, rejects = [], [], 0, 0, scratch / f"{number}.rejected"
+    files: list[Path] = []
+    schemas: list[pa.Schema] = []
+    read, rejected, rejects = 0, 0, scratch / f"{number}.rejected"
     with rejects.open("w", encoding="utf-8") as file:
         for typed in PartitionReader(task.source, partition, task.reading).read(piece):
             rows = pa.record_batch(

@@ -71,9 +71,11 @@ def run_cold(
     return result, json.loads(result.stdout)
 
 
-def run_script(name: str, *arguments: object) -> dict[str, Any]:
+def run_script(name: str, *arguments: object, settings: dict[str, str] | None = None) -> dict[str, Any]:
     """A script of this folder that prints JSON last, in a process of its own."""
-    result = measure([sys.executable, HERE / name, *arguments], env=ENVIRONMENT, memory=False)
+    result = measure(
+        [sys.executable, HERE / name, *arguments], env=ENVIRONMENT | (settings or {}), memory=False
+    )
     return json.loads(result.stdout.splitlines()[-1])
 
 

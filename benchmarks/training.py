@@ -14,6 +14,7 @@ import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 from bench import ENVIRONMENT, GIB, HERE, SHARDMILL, WORK, Row, clicks, rate, run_cold, run_script
+from shardmill._flows.worker import TUNING
 
 import shardmill
 
@@ -29,7 +30,9 @@ def _write_spec(name: str, text: str) -> Path:
 
 def _speeds(name: str, spec: Path, steps: int) -> Iterator[Row]:
     summary = run_cold(spec, keep=True)[1]
-    rates = run_script("train_rates.py", spec, summary["dataset"], summary["transform"], steps)
+    rates = run_script(
+        "train_rates.py", spec, summary["dataset"], summary["transform"], steps, settings=TUNING
+    )
     for key, peer, floor in (("memory", "one batch in memory", 0.9), ("fit", "Keras's `fit`", 1)):
         yield Row(
             f"Training {name}",

@@ -1,22 +1,21 @@
 """The seven stages as plain functions: find each one's artifact in the store, or have it made."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from filelock import FileLock, Timeout
-
-from shardmill import progress
 from shardmill.errors import DataError, SpecError
 from shardmill.features.fitted import transform_folder
+from shardmill.files import write_json
 from shardmill.hooks import hook_file
 from shardmill.spec.pipeline import STAGES, Spec, Stage
 from shardmill.store import Artifact, Slot, Store
 from shardmill.tasks import MaterializeTask
 
 from . import keys
-from .planning import IngestPlan, check_columns, planning
+from .cache import Cache
+from .display import plural, size
+from .planning import IngestPlan, check_columns, planning, stages_to_run
 from .publishing import MODEL, Published, check_gate, served_record
 from .validation import REJECTS, count_rows, validate
 
@@ -33,20 +32,6 @@ class StageResult:
     counts: dict[str, int] = field(default_factory=dict)
 
 
-@contextmanager
-def holding(lock: FileLock, message: str) -> Iterator[None]:
-    """The operating system frees the lock when its holder dies, so a dead run blocks nothing."""
-    try:
-        lock.acquire(blocking=False)
-    except Timeout:
-        progress.emit(progress.Note(message, warning=True))
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
 class Build:
     """One run of a spec. `summary` gathers the keys of the JSON summary as the stages reach them."""
 
@@ -56,33 +41,15 @@ class Build:
         self.spec, self.store, self._execute = spec, Store(spec), execute
         self.artifacts: dict[str, Artifact] = {}
         self.summary: dict[str, Any] = {}
-        self._asked = until or spec.until
-        self._forced = set(STAGES[STAGES.index(force) :]) if force else set()
-        self._plan = IngestPlan([], None)
-        self._ingested: list[Artifact] = []
-        self._check_request(force)
-        self.store.create()
-
-    def _check_request(self, force: Stage | None) -> None:
-        if self._asked and self._asked not in STAGES[:4] and (lack := self._untrainable()):
-            raise SpecError(f"Cannot run until {self._asked}: {lack}, or stop at materialize.")
+        self.stages, self.cache = stages_to_run(spec, until), Cache(spec, self.store)
         if force and force not in self.stages:
             raise SpecError(f"Cannot force {force}: this run ends at {self.stages[-1]}.")
-        for hook in filter(None, (self.spec.transform.preprocessing_fn, self.spec.model.build)):
-            hook_file(self.spec, hook)
-
-    def _untrainable(self) -> str | None:
-        splits = {source.split for source in self.spec.sources}
-        if not self.spec.label:
-            return "the spec has no label. Add `label`"
-        if "eval" not in splits and not (None in splits and self.spec.split.eval):
-            return "no rows go to the eval split. Give a source `split: eval`, or set `split.eval`"
-        return None
-
-    @property
-    def stages(self) -> tuple[Stage, ...]:
-        last = self._asked or ("materialize" if self._untrainable() else "publish")
-        return STAGES[: STAGES.index(last) + 1]
+        for hook in filter(None, (spec.transform.preprocessing_fn, spec.model.build)):
+            hook_file(spec, hook)
+        self._forced = STAGES[STAGES.index(force) :] if force else ()
+        self._plan = IngestPlan([], None, {})
+        self._ingested: list[Artifact] = []
+        self.store.create()
 
     def run_stage(self, stage: Stage) -> StageResult:
         return getattr(self, f"_{stage}")()
@@ -94,43 +61,11 @@ class Build:
         with planning(self.spec, self.store) as plan:
             return "ingest" in self._forced or not all(task.slot.find() for task in plan.tasks)
 
-    def _ensure(
-        self, stage: Stage, slots: Sequence[Slot], make: Callable[[set[str]], None]
-    ) -> tuple[list[Artifact], set[str]]:
-        """The slots' artifacts, and the keys of those that `make` had to be called for."""
-        unique = {slot.key: slot for slot in slots}
-        found = {} if stage in self._forced else {key: slot.find() for key, slot in unique.items()}
-        missing = {key for key in unique if not (artifact := found.get(key)) or artifact.damage()}
-        if missing:
-            # Specs that share a store may want the same artifact at once.
-            name = slots[0].kind if slots[0].kind in ("ingest", "shards") else slots[0].key
-            with holding(
-                FileLock(self.store.root / "locks" / name), "Waiting for another run that shares this store."
-            ):
-                missing = {key for key in missing if self._must_make(stage, unique[key])}
-                if stage != "materialize":  # whose second call assembles the dataset
-                    self._forced.discard(stage)  # so that a retry keeps finished work
-                if missing:
-                    make(missing)
-            found |= {
-                key: slot.find() for key, slot in unique.items() if key in missing or not found.get(key)
-            }
-        return [artifact for slot in slots if (artifact := found[slot.key])], missing
-
-    def _must_make(self, stage: Stage, slot: Slot) -> bool:
-        artifact = slot.find()
-        faults = artifact.damage() if artifact else []
-        if faults:
-            progress.emit(progress.Note(f"{faults[0]}; rebuilding it.", warning=True))
-        if faults or stage in self._forced:
-            slot.clear()
-        return bool(faults) or stage in self._forced or not artifact
-
     def _ensure_one(
         self, stage: Stage, inputs: keys.Inputs, make: Callable[[Slot], None]
     ) -> tuple[Artifact, bool]:
         slot = self.store.slot(stage, inputs)
-        (artifact,), made = self._ensure(stage, [slot], lambda _: make(slot))
+        (artifact,), made = self.cache.ensure([slot], lambda _: make(slot), stage in self._forced)
         self.artifacts[stage] = artifact
         self.store.set_latest(artifact)
         return artifact, bool(made)
@@ -148,7 +83,9 @@ class Build:
             self._execute("_beam_jobs.ingest:ingest", self.spec, new)
 
         slots = [task.slot for task in self._plan.tasks]
-        self._ingested, made = self._ensure("ingest", slots, make)
+        self._ingested, made = self.cache.ensure(slots, make, "ingest" in self._forced)
+        partitions = {task.partition.name: task.slot.inputs for task in self._plan.tasks}
+        write_json(self.store.partitions, {"partitions": partitions, "readings": self._plan.readings})
         rows = self.summary["rows"] = count_rows(self._ingested)
         return _per_partition(slots, made, f"{rows['read']:,} rows")
 
@@ -195,11 +132,13 @@ class Build:
 
             assemble_dataset(self.spec, slot, analyzed, shards)
 
-        shards, made = self._ensure("materialize", slots, make)
+        shards, made = self.cache.ensure(slots, make, "materialize" in self._forced)
+        self.store.set_latest(shards[0])  # for `status` to compare settings with
         dataset, assembled = self._ensure_one("materialize", keys.materialize(shards), assemble)
         self.summary["dataset"] = str(dataset.folder)
-        size = f"{dataset.info['bytes'] / 2**20:,.1f} MiB in {_plural(dataset.info['shards'], 'shard')}"
-        result = _per_partition(slots, made, size)
+        result = _per_partition(
+            slots, made, f"{size(dataset.info['bytes'])} in {plural(dataset.info['shards'], 'shard')}"
+        )
         return StageResult(result.ran or assembled, result.detail, result.counts)
 
     def _train(self) -> StageResult:
@@ -217,7 +156,7 @@ class Build:
         info = artifact.info
         self.summary |= {"training": str(artifact.folder), "device": info["device"]}
         early = f", stopped early (best: {info['best_epoch']})" if info["stopped_early"] else ""
-        return StageResult(ran, f"{_plural(info['epochs'], 'epoch')} on {info['device']}{early}")
+        return StageResult(ran, f"{plural(info['epochs'], 'epoch')} on {info['device']}{early}")
 
     def _evaluate(self) -> StageResult:
         upstream = [self.artifacts[stage] for stage in ("analyze", "materialize", "train")]
@@ -249,8 +188,4 @@ def _per_partition(slots: Sequence[Slot], made: set[str], what: str) -> StageRes
     ran = sum(slot.key in made for slot in slots)
     reused = f", {len(slots) - ran:,} cached" if 0 < ran < len(slots) else ""
     counts = {"partitions_ran": ran, "partitions_cached": len(slots) - ran}
-    return StageResult(bool(ran), f"{what} from {_plural(len(slots), 'partition')}{reused}", counts)
-
-
-def _plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+    return StageResult(bool(ran), f"{what} from {plural(len(slots), 'partition')}{reused}", counts)

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import logging
 import signal
 import sys
 from collections.abc import Sequence
@@ -14,8 +15,9 @@ from shardmill.errors import SpecError, explain
 from shardmill.spec.load import load_spec, parse_yaml
 from shardmill.spec.pipeline import STAGES, Spec
 
-from . import launch
+from . import launch, upkeep
 from .display import Display
+from .status import status
 
 EXIT_STATUS = {"done": 0, "unchanged": 0, "failed": 1, "bad_spec": 2, "data_refused": 3, "not_published": 4}
 
@@ -49,6 +51,15 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("--until", metavar="STAGE", help=f"stop after this stage: {', '.join(STAGES)}")
     run.add_argument("--force", metavar="STAGE", help="redo this stage and all after it")
     run.add_argument("--json", action="store_true", help="print the summary as JSON on standard output")
+
+    status = command(_status, "say what a run would redo, and why")
+    status.add_argument("--json", action="store_true", help="print the answer as JSON")
+
+    command(_verify, "check every checksum in a spec's store")
+
+    gc = command(_gc, "free what no kept run needs")
+    gc.add_argument("--dry-run", action="store_true", help="only say how much would be freed")
+    gc.add_argument("--keep", type=int, default=3, metavar="N", help="keep the last N runs of each spec (3)")
 
     predict = command(_predict, "score raw data with the published model")
     predict.add_argument(
@@ -89,6 +100,25 @@ def _run(options: argparse.Namespace, _: Display) -> None:
         print(json.dumps(summary))
 
 
+def _status(options: argparse.Namespace, _: Display) -> None:
+    answer = status(_spec(options))
+    if options.json:
+        print(json.dumps(answer))
+    else:
+        Display(stderr=False).forecast(answer["stages"])
+
+
+def _verify(options: argparse.Namespace, display: Display) -> None:
+    display.begin("verify")
+    display.finish(upkeep.verify(_spec(options)))
+
+
+def _gc(options: argparse.Namespace, display: Display) -> None:
+    if options.keep < 1:
+        raise SpecError("--keep must be at least 1.")
+    display.finish(upkeep.collect_garbage(_spec(options), options.keep, options.dry_run))
+
+
 def _init(options: argparse.Namespace, display: Display) -> None:
     from shardmill.drafting.draft import write_draft
 
@@ -114,6 +144,7 @@ def _numpy(options: argparse.Namespace, display: Display) -> None:
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else arguments
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    logging.raiseExceptions = False  # on a full disk, each lost log line would print a traceback
     display = Display()
     progress.listen(display.show)
     try:

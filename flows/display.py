@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from pydantic import ByteSize
 from rich.console import Console
 from rich.progress import (
     BarColumn,
@@ -22,12 +23,13 @@ from shardmill import progress
 _MARKS = {"ran": ("✓", "green"), "cached": ("•", "cyan"), "failed": ("✗", "red")}
 _HEADLINES = {"done": "Done", "unchanged": "Nothing changed"}
 _PATHS = {"dataset": "dataset", "transform": "transform", "published_model": "model", "model": "model"}
+_SHOWN_REASONS = 5
 _PLAIN_PROGRESS_SECONDS = 30  # where a bar cannot be redrawn, as in a scheduler's log
 
 
 class Display:
-    def __init__(self) -> None:
-        self._console = Console(stderr=True, highlight=False, soft_wrap=True)
+    def __init__(self, stderr: bool = True) -> None:
+        self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
         self._bars = Progress(
             SpinnerColumn(),
             TextColumn("{task.description:<12}", markup=False),
@@ -76,6 +78,12 @@ class Display:
         mark, colour = _MARKS[record["status"]]
         took = "cached" if record["status"] == "cached" else _duration(record["seconds"])
         self._print((f"{mark} ", colour), (f"{stage:<12}", "bold"), (f"{took:>7}  ", "dim"), detail)
+
+    def forecast(self, stages: dict[str, Any]) -> None:
+        for stage, record in stages.items():
+            reasons = record["reasons"][:_SHOWN_REASONS] + ["…"] * (len(record["reasons"]) > _SHOWN_REASONS)
+            state = ("would run  ", "yellow") if reasons else ("cached", "cyan")
+            self._print((f"{stage:<13}", "bold"), state, "; ".join(reasons))
 
     def finish(self, text: str) -> None:
         self._clear()
@@ -137,3 +145,11 @@ def _duration(seconds: float) -> str:
         return f"{seconds:.1f}s"
     minutes, rest = divmod(round(seconds), 60)
     return f"{minutes}m{rest:02}s" if minutes < 60 else f"{minutes // 60}h{minutes % 60:02}m"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def size(count: int) -> str:
+    return ByteSize(count).human_readable(separator=" ")

@@ -11,14 +11,23 @@ from shardmill.hooks import hook_file
 from shardmill.reading.fields import Reading
 from shardmill.sources.base import Partition, Source
 from shardmill.spec.base import Section
-from shardmill.spec.pipeline import Spec
+from shardmill.spec.pipeline import Spec, Stage
 from shardmill.store import Artifact
 
 Inputs = dict[str, Any]
 
 # Raise a stage's number whenever a change to our code can change what it makes.
 _CODE = {
-    "ingest": (1, "pyarrow", "pandas", "duckdb", "charset-normalizer"),
+    "ingest": (
+        1,
+        "pyarrow",
+        "pandas",
+        "duckdb",
+        "charset-normalizer",
+        "adbc-driver-postgresql",
+        "pillow",
+        "tensorflow",
+    ),
     "validate": (1,),
     "analyze": (1, "numpy", "tensorflow", "tensorflow-transform"),
     "shards": (1, "numpy", "tfx-bsl"),
@@ -54,7 +63,7 @@ def reading_inputs(source: Source, reading: Reading) -> Inputs:
         "code": _code("ingest"),
         "reader": type(source).__name__,
         "source": _section(source.spec, "path", "format", "arrays", "database", "split", "constants"),
-        "fields": fields,
+        "features": fields,
         "split": {key: value for key, value in asdict(reading).items() if key != "fields" and value},
     }
 
@@ -67,37 +76,43 @@ def _digests(artifacts: Sequence[Artifact]) -> str:
     return hash_json([artifact.digest for artifact in artifacts])
 
 
+def own_inputs(spec: Spec, stage: Stage, raw_schema: str | None = None) -> Inputs:
+    """The part that does not come from an earlier stage."""
+    match stage:
+        case "validate":
+            return {"code": _code(stage), "checks": _section(spec.checks)}
+        case "analyze":
+            hook = _hook(spec, spec.transform.preprocessing_fn)
+            return {
+                "code": _code(stage),
+                "features": {name: _section(feature, "column") for name, feature in spec.features.items()},
+                "order": list(spec.features),
+                "label": _section(spec.label),
+                "transform": {"preprocessing_fn": hook, "schema": raw_schema and hash_json(raw_schema)},
+            }
+        case "materialize":
+            return {"code": _code("shards"), "dataset": _section(spec.dataset)}
+        case "train":
+            model = {**_section(spec.model), "build": _hook(spec, spec.model.build)}
+            return {"code": _code(stage), "model": model, "train": _section(spec.train, "checkpoint_every")}
+    return {}
+
+
 def validate(spec: Spec, partitions: Sequence[tuple[str, Artifact]]) -> Inputs:
     return {
-        "code": _code("validate"),
+        **own_inputs(spec, "validate"),
         "data": _digests([artifact for _, artifact in partitions]),
         # The rejects file names them; other partitions may move freely.
         "partitions with rejects": [name for name, artifact in partitions if artifact.info["rejects"]],
-        "checks": _section(spec.checks),
     }
 
 
 def analyze(spec: Spec, ingested: Sequence[Artifact], raw_schema: str | None) -> Inputs:
-    return {
-        "code": _code("analyze"),
-        "data": _digests(ingested),
-        "features": {name: _section(feature, "column") for name, feature in spec.features.items()},
-        "order of features": list(spec.features),
-        "label": _section(spec.label),
-        "transform": {
-            "preprocessing_fn": _hook(spec, spec.transform.preprocessing_fn),
-            "schema": raw_schema and hash_json(raw_schema),
-        },
-    }
+    return {**own_inputs(spec, "analyze", raw_schema), "data": _digests(ingested)}
 
 
 def shards(spec: Spec, ingested: Artifact, analyzed: Artifact) -> Inputs:
-    return {
-        "code": _code("shards"),
-        "data": ingested.digest,
-        "transform": analyzed.digest,
-        "dataset": _section(spec.dataset),
-    }
+    return {**own_inputs(spec, "materialize"), "data": ingested.digest, "transform": analyzed.digest}
 
 
 def materialize(shard_artifacts: Sequence[Artifact]) -> Inputs:
@@ -105,12 +120,7 @@ def materialize(shard_artifacts: Sequence[Artifact]) -> Inputs:
 
 
 def train(spec: Spec, dataset: Artifact) -> Inputs:
-    return {
-        "code": _code("train"),
-        "dataset": dataset.digest,
-        "model": {**_section(spec.model), "build": _hook(spec, spec.model.build)},
-        "train": _section(spec.train, "checkpoint_every"),
-    }
+    return {**own_inputs(spec, "train"), "shards": dataset.digest}
 
 
 def evaluate(trained: Artifact) -> Inputs:

@@ -4,20 +4,18 @@ import contextlib
 import os
 import traceback
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import IO, Any
-
-from filelock import FileLock
 
 from shardmill import progress
 from shardmill.errors import ShardmillError, SpecError, explain, suggest
 from shardmill.files import remove
+from shardmill.locks import holding
 from shardmill.spec.load import load_spec
 from shardmill.spec.pipeline import STAGES, Stage
 from shardmill.store import Store
 
-from .build import Build, holding
+from .build import Build
 from .display import Display
 from .processes import QUIET_ENVIRONMENT
 from .session import Session, current_session
@@ -74,15 +72,20 @@ def _run(
     summary: dict[str, Any],
 ) -> None:
     spec = load_spec(path, overrides)
-    store = Store(spec)
-    store.create()
+    worker = Worker()
+    build = Build(spec, worker, until, force)
+    store = build.store
     display.title(spec.name)
-    waiting = f"Another run of {spec.name} is in progress. Waiting for it to end."
-    with holding(FileLock(store.home / "run.lock"), waiting), open_log(store) as log:
+    with (
+        holding(
+            store.home / "run.lock", f"Another run of {spec.name} is in progress. Waiting for it to end."
+        ),
+        holding(store.lock, "The store is being cleaned or checked. Waiting for that to end.", shared=True),
+        open_log(store, build.cache.run_name) as log,
+    ):
         remove(store.scratch)  # what a killed run left
-        summary["log"] = log.name
-        worker = Worker(log)
-        session = Session(Build(spec, worker, until, force), worker, display)
+        summary["log"], worker.log = log.name, log
+        session = Session(build, worker, display)
         token = current_session.set(session)
         try:
             display.begin("starting")
@@ -97,8 +100,8 @@ def _run(
             summary |= {"stages": session.stages, **session.build.summary}
 
 
-def open_log(store: Store) -> IO[str]:
-    path = store.home / "logs" / f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}.log"
+def open_log(store: Store, name: str) -> IO[str]:
+    path = store.home / "logs" / f"{name}.log"
     path.parent.mkdir(exist_ok=True)
     return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
 

@@ -1,11 +1,15 @@
 """The Prefect flow. Prefect retries the stages and shows hits and misses; the store decides them."""
 
+import time
+from contextlib import suppress
 from typing import Any
+from uuid import UUID
 
-from prefect import flow, get_run_logger, task
+import httpx
+from prefect import flow, get_client, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.runtime import flow_run, task_run
-from prefect.states import Completed, State
+from prefect.states import Cancelled, Completed, State
 
 from shardmill import progress
 from shardmill.errors import ShardmillError
@@ -13,8 +17,30 @@ from shardmill.spec.pipeline import Stage
 
 from .session import current_session
 
+_CANCEL_POLL_SECONDS = 2
 _FIRST_DELAY_SECONDS = 1
 _LONGEST_DELAY_SECONDS = 300
+
+
+class _Cancelled(ShardmillError):
+    pass
+
+
+class _CancelWatch:
+    """The UI's Cancel only marks a run; with no Prefect worker above it, the run must notice by itself."""
+
+    def __init__(self, run: UUID) -> None:
+        self._run, self._due = run, time.monotonic() + _CANCEL_POLL_SECONDS
+
+    def __call__(self) -> None:
+        if time.monotonic() < self._due:
+            return
+        # A server that is briefly away must not end hours of work.
+        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+            state = client.read_flow_run(self._run).state
+            if state and (state.is_cancelling() or state.is_cancelled()):
+                raise _Cancelled("The run was cancelled in Prefect. Finished work is kept.")
+        self._due = time.monotonic() + _CANCEL_POLL_SECONDS
 
 
 def _is_transient(_task: Any, _run: Any, state: State) -> bool:
@@ -45,14 +71,20 @@ def _run_stage(stage: Stage, after: object) -> State:
 
 
 @flow(name="shardmill", persist_result=False)
-def pipeline(spec: str, until: Stage | None, force: Stage | None, overrides: list[str]) -> None:
+def pipeline(spec: str, until: Stage | None, force: Stage | None, overrides: list[str]) -> State | None:
     """The parameters are the run's record in Prefect. `overrides` are keys only: a value may be a secret."""
     session, result = current_session.get(), None
-    session.flow_run = flow_run.id
+    session.flow_run = UUID(flow_run.id)
+    session.worker.check = _CancelWatch(session.flow_run)
     for stage in session.build.stages:
         retries = session.settings(stage).retries
         delays = [min(_FIRST_DELAY_SECONDS * 4.0**n, _LONGEST_DELAY_SECONDS) for n in range(min(retries, 8))]
         named = _run_stage.with_options(
             name=stage, task_run_name=stage, retries=retries, retry_delay_seconds=delays
         )
-        result = named(stage, result)
+        try:
+            session.worker.check()
+            result = named(stage, result)
+        except _Cancelled as error:
+            return Cancelled(message=str(error), data=error)
+    return None

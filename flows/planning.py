@@ -9,7 +9,7 @@ from shardmill.files import hash_json
 from shardmill.fingerprints import Fingerprints
 from shardmill.reading.fields import plan_reading, spec_fields
 from shardmill.sources.registry import open_source
-from shardmill.spec.pipeline import Spec
+from shardmill.spec.pipeline import STAGES, Spec, Stage
 from shardmill.store import Store
 from shardmill.tasks import IngestTask
 
@@ -20,10 +20,23 @@ from . import keys
 class IngestPlan:
     tasks: list[IngestTask]
     raw_schema: str | None  # of a user's preprocessing_fn
+    readings: dict[str, keys.Inputs]  # what each source's partitions share, by its hash
+
+
+def stages_to_run(spec: Spec, until: Stage | None = None) -> tuple[Stage, ...]:
+    asked, splits, lack = until or spec.until, {source.split for source in spec.sources}, None
+    if not spec.label:
+        lack = "the spec has no label. Add `label`"
+    elif "eval" not in splits and not (None in splits and spec.split.eval):
+        lack = "no rows go to the eval split. Give a source `split: eval`, or set `split.eval`"
+    stages = STAGES[: STAGES.index(asked or ("materialize" if lack else "publish")) + 1]
+    if lack and "train" in stages:
+        raise SpecError(f"Cannot run until {asked}: {lack}, or stop at materialize.")
+    return stages
 
 
 @contextmanager
-def planning(spec: Spec, store: Store) -> Iterator[IngestPlan]:
+def planning(spec: Spec, store: Store, remember: bool = True) -> Iterator[IngestPlan]:
     """The plan's partitions can be read, as they were when listed, until the block ends."""
     fingerprints = Fingerprints(store.home / "fingerprints.json")
     fields, raw_schema, tasks = spec_fields(spec), None, []
@@ -32,11 +45,13 @@ def planning(spec: Spec, store: Store) -> Iterator[IngestPlan]:
 
         raw_schema = tfx_schema.schema_text(spec, fingerprints)
         fields += tfx_schema.input_fields(raw_schema)
+    readings = {}
     with ExitStack() as sources:
         for source_spec in spec.sources:
             reading = plan_reading(spec, fields, source_spec.split)
             source = sources.enter_context(closing(open_source(source_spec, spec.folder, reading.columns)))
-            shared = hash_json(keys.reading_inputs(source, reading))
+            inputs = keys.reading_inputs(source, reading)
+            readings[shared := hash_json(inputs)] = inputs
             for partition in source.partitions(fingerprints):
                 if spec.images:
                     from shardmill.reading.image_links import with_linked_images
@@ -44,9 +59,10 @@ def planning(spec: Spec, store: Store) -> Iterator[IngestPlan]:
                     partition = with_linked_images(source, partition, fields, fingerprints)
                 slot = store.slot("ingest", keys.ingest(shared, partition))
                 tasks.append(IngestTask(source, partition, reading, slot))
-        fingerprints.save()
+        if remember:
+            fingerprints.save()
         _check_listed_once(tasks)
-        yield IngestPlan(tasks, raw_schema)
+        yield IngestPlan(tasks, raw_schema, readings)
 
 
 def _check_listed_once(tasks: Sequence[IngestTask]) -> None:

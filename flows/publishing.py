@@ -10,7 +10,7 @@ from shardmill.features.served import Served
 from shardmill.files import atomically, read_json, write_json
 from shardmill.spec.features import Keep
 from shardmill.spec.pipeline import Spec
-from shardmill.store import Artifact, Store
+from shardmill.store import Artifact, Store, describe_folder
 
 MODEL = "model"
 
@@ -55,12 +55,19 @@ class Published:
 
     def holds(self, evaluated: Artifact) -> bool:
         """Whether the published model is this one, and whole."""
+        model = self._model()
+        return bool(model and self._current()["evaluated"] == evaluated.digest and not model.damage())
+
+    def _model(self) -> Artifact | None:
         folder = self.folder()
-        if folder is None or self._current()["evaluated"] != evaluated.digest:
-            return False
-        files = evaluated.record["files"].items()
-        own = {name.removeprefix(f"{MODEL}/"): entry for name, entry in files if name.startswith(f"{MODEL}/")}
-        return not Artifact(folder, {"files": own}).damage()
+        return Artifact(folder, self._current()) if folder else None
+
+    def verify(self) -> list[str]:
+        """What fails its checksum. If anything does, the next run publishes afresh."""
+        model = self._model()
+        if faults := model.damage(checksums=True) if model else []:
+            write_json(self._pointer, {**self._current(), "condemned": faults[0]}, indent=1)
+        return faults
 
     def publish(self, evaluated: Artifact, served: Served) -> None:
         version = 1 + max(
@@ -70,4 +77,6 @@ class Published:
             shutil.copytree(evaluated.folder / MODEL, scratch)
             served.save(scratch)
         pointer = {"version": version, "evaluated": evaluated.digest, "metrics": evaluated.info["metrics"]}
-        write_json(self._pointer, pointer, indent=1)
+        write_json(
+            self._pointer, {**pointer, "files": describe_folder(self._versions / str(version))}, indent=1
+        )

@@ -15,7 +15,7 @@ from .worker import Worker
 
 class Session:
     def __init__(self, build: Build, worker: Worker, display: Display) -> None:
-        self.build, self.display, self._worker = build, display, worker
+        self.build, self.display, self.worker = build, display, worker
         self.stages: dict[str, dict[str, Any]] = {}
         self.flow_run: UUID | None = None
 
@@ -24,7 +24,7 @@ class Session:
 
     def attempt(self, stage: Stage) -> StageResult:
         started, timeout = time.monotonic(), self.settings(stage).timeout
-        self._worker.deadline = timeout and started + timeout
+        self.worker.deadline = timeout and started + timeout
         record = self.stages[stage] = {
             "status": "failed",
             "seconds": self.stages.get(stage, {}).get("seconds", 0.0),

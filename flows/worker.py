@@ -1,9 +1,11 @@
 """Run heavy stages in a child process, so that a time-out really ends them and their memory is returned."""
 
 import multiprocessing
+import os
 import signal
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from shardmill import progress
@@ -13,6 +15,11 @@ from .processes import Child
 
 BEAM = "_beam_jobs"
 _POLL_SECONDS = 0.2
+# Speed only, so the user's own settings win.
+TUNING = {
+    "TF_ENABLE_ONEDNN_OPTS": "1",  # off by default on AMD processors, where it doubles a convolution's speed
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages: large buffers cost far fewer page faults
+}
 _ENVIRONMENTS = {
     # Beam workers leave the GPU alone, and take their parallelism from Beam.
     BEAM: {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"},
@@ -23,8 +30,9 @@ _ENVIRONMENTS = {
 class Worker:
     """One child serves all the Beam stages and another the trainer's, because imports take seconds."""
 
-    def __init__(self, log: IO[str]) -> None:
-        self._log = log
+    def __init__(self, log: IO[str] = sys.stderr) -> None:
+        self.log = log
+        self.check: Callable[[], None] = lambda: None  # called often while waiting; raises to end the stage
         self._child: Child | None = None
         self._package = ""
         self.deadline: float | None = None  # on the monotonic clock
@@ -37,8 +45,9 @@ class Worker:
         self.stop()
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
-            environment = {"KERAS_BACKEND": "tensorflow", **_ENVIRONMENTS[package]}
-            self._child = Child("worker_main", theirs.fileno(), self._log, environment, modules)
+            tuning = {name: value for name, value in TUNING.items() if name not in os.environ}
+            environment = {"KERAS_BACKEND": "tensorflow", **tuning, **_ENVIRONMENTS[package]}
+            self._child = Child("worker_main", theirs.fileno(), self.log, environment, modules)
         self._package = package
 
     def stop(self) -> int | None:
@@ -65,6 +74,7 @@ class Worker:
     def _receive(self) -> Any:
         assert self._child is not None
         while True:
+            self.check()
             if self.deadline is not None and time.monotonic() > self.deadline:
                 raise TransientError("The stage ran past its `timeout` and was ended.")
             if self._connection.poll(_POLL_SECONDS):

@@ -7,18 +7,11 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 from shardmill.errors import ShardmillError, SpecError, explain, suggest
 from shardmill.spec.pipeline import Spec
-
-
-class _SourceOnlyLoader(importlib.machinery.SourceFileLoader):
-    """Cached bytecode is trusted by size and whole seconds, so it can hide a quick edit."""
-
-    def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
+from shardmill.user_code import WatchedLoader, start_watching
 
 
 def hook_file(spec: Spec, hook: str) -> Path:
@@ -31,12 +24,9 @@ def hook_file(spec: Spec, hook: str) -> Path:
 def load_hook(spec: Spec, hook: str) -> Callable[..., Any]:
     """The function that `FILE.py:NAME` names. The file may import modules beside it or beside the spec."""
     path, name = hook_file(spec, hook), hook.rpartition(":")[2]
-    # Last on the path, so that a user's `random.py` cannot replace one that a library needs.
-    sys.path += [
-        str(folder) for folder in dict.fromkeys([path.parent, spec.folder]) if str(folder) not in sys.path
-    ]
+    start_watching([path.parent, spec.folder])
     module_name = f"_shardmill_hook_{path.stem}"
-    loader = _SourceOnlyLoader(module_name, str(path))
+    loader = WatchedLoader(module_name, str(path))
     description = importlib.util.spec_from_file_location(module_name, path, loader=loader)
     assert description is not None
     module = sys.modules[module_name] = importlib.util.module_from_spec(description)

@@ -11,6 +11,7 @@ from shardmill.spec.pipeline import Spec
 
 FORMAT_VERSION = 1
 RECORD = "artifact.json"
+KINDS = ("ingest", "validate", "analyze", "shards", "materialize", "train", "evaluate")
 _MARKER = "store.json"
 
 
@@ -31,7 +32,7 @@ class Artifact:
 
     def damage(self, checksums: bool = False) -> list[str]:
         """What is wrong with the files, by their sizes or, more slowly, their checksums."""
-        faults = []
+        faults = [self.record["condemned"]] if "condemned" in self.record and not checksums else []
         for name, expected in self.record["files"].items():
             path = self.folder / name
             if not path.is_file():
@@ -41,6 +42,10 @@ class Artifact:
             elif checksums and describe_file(path) != expected:
                 faults.append(f"{path} fails its checksum")
         return faults
+
+    def condemn(self, fault: str) -> None:
+        """Have the quick check report a fault that only checksums show."""
+        write_json(self.folder / RECORD, {**self.record, "condemned": fault})
 
 
 @dataclass(frozen=True)
@@ -111,7 +116,11 @@ class Store:
         self.root = spec.resolve(spec.store).resolve()
         self.home = self.root / "specs" / spec.name
         self.scratch = self.home / "scratch"
+        self.runs = self.home / "runs"
+        self.partitions = self.home / "partitions.json"
+        self.lock = self.root / "locks" / "store"  # runs share it, and upkeep holds it alone
         marker = read_json(self.root / _MARKER)
+        self.exists = marker is not None
         if marker and marker["version"] > FORMAT_VERSION:
             raise ShardmillError(
                 f"The store {self.root} has format version {marker['version']}, and this Shardmill "

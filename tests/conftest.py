@@ -1,14 +1,9 @@
-import contextlib
 import os
-import socket
-import subprocess
-import sys
-import time
 from pathlib import Path
 
-import httpx
 import pytest
 from hypothesis import HealthCheck, settings
+from prefect_server import isolated_environment, serving
 
 # Several of our libraries call home or probe for a cloud.
 os.environ.update(
@@ -40,37 +35,11 @@ def public_data():
 @pytest.fixture(scope="session")
 def prefect_home(tmp_path_factory):
     """An environment whose Prefect settings and database are the tests' own."""
-    others = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
-    home = tmp_path_factory.mktemp("prefect")
-    return {**others, "PREFECT_HOME": str(home), "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+    return isolated_environment(tmp_path_factory.mktemp("prefect"))
 
 
 @pytest.fixture(scope="session")
 def server(prefect_home):
-    """An environment that points at one stock Prefect server, shared by all tests."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    url = f"http://127.0.0.1:{port}/api"
-    command = [sys.executable, "-m", "uvicorn", "--factory", "prefect.server.api.server:create_app"]
-    settings = {
-        "PREFECT_SERVER_UI_ENABLED": "false",
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
-    }
-    with Path(prefect_home["PREFECT_HOME"], "server.log").open("w") as log:
-        process = subprocess.Popen(
-            [*command, "--host", "127.0.0.1", "--port", str(port)],
-            env=prefect_home | settings,
-            stdout=log,
-            stderr=log,
-        )
-    try:
-        for _ in range(1200):
-            assert process.poll() is None, "the Prefect server ended"
-            with contextlib.suppress(httpx.TransportError):
-                httpx.get(f"{url}/health", trust_env=False).raise_for_status()
-                break
-            time.sleep(0.2)
-        yield {**prefect_home, "PREFECT_API_URL": url}
-    finally:
-        process.kill()
-        process.wait()
+    """An environment that points at one Prefect server, shared by all tests."""
+    with serving(prefect_home) as environment:
+        yield environment

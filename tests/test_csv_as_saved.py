@@ -135,3 +135,13 @@ def test_a_header_may_hold_another_delimiter(tmp_path):
     with pytest.raises(DataError, match="check `delimiter`"):
         read(path, features)
     assert read(path, features, delimiter=";").columns == expected
+
+
+@pytest.mark.parametrize(
+    ("city", "encoding"), [("Москва", "cp1251"), ("Αθήνα", "cp1253"), ("東京都", "shift_jis")]
+)
+def test_another_code_page_asks_for_its_name(tmp_path, city, encoding):
+    path = saved(tmp_path, ("id,city\n" + "".join(f"{n},{city}\n" for n in range(20))).encode(encoding))
+    with pytest.raises(DataError, match="`encoding:`"):
+        read(path, {"id": "number", "city": "category"})
+    assert read(path, {"city": "category", "id": "number"}, encoding=encoding).columns["city"] == [city] * 20

@@ -105,6 +105,11 @@ def test_features_are_read_from_database_types(database):
     assert result.columns == {name: [value] for name, value in expected.items()}
 
 
+def test_decimal_commas_in_a_text_column_leave_numerics_alone(database):
+    source = {"database": database.url, "query": "SELECT 1.234 AS exact, '2,5' AS typed"}
+    assert read(source, {"exact": "number", "typed": "number"}).columns == {"exact": [1.234], "typed": [2.5]}
+
+
 def test_fingerprints_ignore_order_and_settings_but_not_content_or_columns(database):
     database.execute(
         r"""CREATE TABLE t AS SELECT n AS id, 1 / n::float8 AS x, date '2024-03-04' AS day,

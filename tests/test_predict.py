@@ -9,6 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 from building import build
 from commands import shardmill as command
+from PIL import Image
+from scipy.special import softmax
 from shardmill._beam_jobs.predict import predict as predict_in_beam
 from shardmill._flows import prediction
 
@@ -76,7 +78,7 @@ def test_the_command_scores_unlabelled_files_in_order(trained, tmp_path):
     result, logits = pq.read_table(tmp_path / "out.parquet"), model_scores(trained)
     assert result.column_names == ["id", "prediction", "probability"]
     assert result["id"].to_pylist() == table["id"].to_pylist()
-    expected = np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True)
+    expected = softmax(logits, axis=1)
     np.testing.assert_allclose(result["probability"].to_pylist(), expected, atol=1e-5)
     assert result["prediction"].to_pylist() == [["cat", "dog", "eel"][n] for n in logits.argmax(axis=1)]
     assert sorted(path.name for path in tmp_path.iterdir() if "new" not in path.name) == ["out.parquet"]
@@ -125,4 +127,28 @@ def test_a_model_with_a_preprocessing_fn(tmp_path, predict):
     predict(run.spec, str(tmp_path / "new.parquet"), tmp_path / "out.parquet")
     logits = model_scores(run)
     found = pq.read_table(tmp_path / "out.parquet")["probability"].to_pylist()
-    np.testing.assert_allclose(found, np.exp(logits) / np.exp(logits).sum(axis=1, keepdims=True), atol=1e-5)
+    np.testing.assert_allclose(found, softmax(logits, axis=1), atol=1e-5)
+
+
+def test_a_model_of_text_and_images(tmp_path, predict):
+    rng = np.random.default_rng(0)
+    for n in range(20):
+        Image.fromarray(rng.integers(0, 256, (12, 9, 3), np.uint8)).save(tmp_path / f"{n}.png")
+    table = pa.table(
+        {
+            "photo": [f"{n}.png" for n in range(20)],
+            "remark": ["Very good!", None] * 10,
+            "kind": ["a", "b", "c", "a"] * 5,
+        }
+    )
+    for name in ("train", "eval"):
+        pq.write_table(table, tmp_path / f"{name}.parquet")
+    features = {"photo": {"type": "image", "shape": [8, 8, 3]}, "remark": "text"}
+    run = build(tmp_path, {**SPEC, "features": features, "model": {"type": "mlp"}}, until="publish")
+    predict(run.spec, str(tmp_path / "eval.parquet"), tmp_path / "out.parquet")
+    found = pq.read_table(tmp_path / "out.parquet")["probability"].to_pylist()
+    np.testing.assert_allclose(found, softmax(model_scores(run), axis=1), atol=1e-5)
+
+    pq.write_table(pa.table({"photo": [[0] * 192], "remark": ["x"]}), tmp_path / "arrays.parquet")
+    with pytest.raises(DataError, match="trained on image files"):
+        predict(run.spec, str(tmp_path / "arrays.parquet"), tmp_path / "out.parquet")

@@ -16,6 +16,7 @@ from shardmill.files import remove
 from shardmill.hooks import running_user_code
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Slot, describe_folder
+from shardmill.user_code import record_use
 
 from .checkpoints import assign, read_arrays, values_of, write_arrays
 from .export import export
@@ -43,8 +44,10 @@ def train(spec: Spec, slot: Slot, analyzed: Artifact, dataset: Artifact) -> None
         start_at_base_rates(model, np.multiply(class_rows, plan.class_weights or 1.0))
 
     slot.folder.mkdir(parents=True, exist_ok=True)
+    _record_user_code(spec, slot)  # now too, so that no checkpoint outlives a change to the code
     with _blaming_the_model(spec):
         report = Training(model, label, data, spec.train, plan, slot.folder).run()
+    _record_user_code(spec, slot)
     write_arrays(slot.folder / _VARIABLES, values_of(model.variables))
     _save_keras_model(model, slot.folder / KERAS_MODEL)
 
@@ -83,6 +86,11 @@ def _open(analyzed: Artifact, dataset: Artifact) -> tuple[Fitted, FittedLabel, D
     require_rows(data)
     # The dataset has the last word on its columns.
     return fitted.model_copy(update={"columns": tuple(data._manifest.columns)}), fitted.label, data
+
+
+def _record_user_code(spec: Spec, slot: Slot) -> None:
+    if spec.model.build:
+        record_use(spec, slot.folder)
 
 
 def _blaming_the_model(spec: Spec) -> AbstractContextManager[None]:

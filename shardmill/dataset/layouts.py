@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardmill.dataset.columns import Column, Packed, group_columns, pack, row_count
 from shardmill.dataset.records import FOOTER_BYTES, HEADER_BYTES, example_class, frame, payloads
+from shardmill.dataset.row_examples import encode_examples
 from shardmill.features.encoding import pad
 from shardmill.reading.lists import lengths_of, nest
 
@@ -60,13 +61,12 @@ class RowsLayout:
             for group in self.groups
             for column, array in zip(group.members, packed[group.name], strict=True)
         }
-        encoder = self._coder.RecordBatchToExamplesEncoder()
-        step = block_rows * 16
+        step = block_rows * 64
         for start in range(0, len(next(iter(arrays.values()))), step):
             part = {name: array[start : start + step] for name, array in arrays.items()}
-            examples = encoder.encode(
-                pa.record_batch({each.name: _as_lists(each, part) for each in self._columns})
-            )
+            examples = encode_examples(
+                {each.name: _as_lists(each, part) for each in self._columns}
+            ).to_pylist()
             for first in range(0, len(examples), block_rows):
                 yield b"".join(map(frame, examples[first : first + block_rows]))
 

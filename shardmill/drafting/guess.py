@@ -79,7 +79,8 @@ def _mostly(text: pa.Array, habits: Habits, pattern: str) -> bool:
 
 
 def _list(name: str, cells: pa.Array, habits: Habits) -> Guess:
-    shape, kind = [], cells.type
+    shape: list[int] = []
+    kind = cells.type
     while pa.types.is_fixed_size_list(kind):
         shape, kind = [*shape, kind.list_size], kind.value_type
     if kind == pa.uint8() and len(shape) in (2, 3):

@@ -114,9 +114,6 @@ def fit_label(
     if label.above is not None:
         return FittedLabel(task="binary", classes=("false", "true"), above=label.above)
     values = sorted_classes({value for split in counts.values() for value in split})
-    if strangers := [value for value in values if value not in counts["train"]]:
-        text = f"The label {label.column!r} has values that no train row has: {listing(strangers)}."
-        progress.emit(progress.Note(text, warning=True))
     if label.positive:
         positive = tuple(class_names(pa.array(label.positive)).to_pylist())
         if not set(positive) & set(values):
@@ -124,7 +121,14 @@ def fit_label(
                 f"label.positive: no row has {listing(positive)} in {label.column!r}. "
                 f"Its values are {listing(values)}."
             )
+        for split, seen in counts.items():
+            if seen and not seen.keys() & set(positive):
+                text = f"No {split} row is positive: its labels are {listing(seen)}. Check `label.positive`."
+                progress.emit(progress.Note(text, warning=True))
         return FittedLabel(task="binary", classes=("false", "true"), positive=positive)
+    if strangers := [value for value in values if value not in counts["train"]]:
+        text = f"The label {label.column!r} has values that no train row has: {listing(strangers)}."
+        progress.emit(progress.Note(text, warning=True))
     if len(values) < 2:
         raise DataError(
             f"The label {label.column!r} is {listing(values)} in every row; there is nothing to learn."

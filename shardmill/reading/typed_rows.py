@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from shardmill.reading.splits import assign_splits
 from shardmill.reading.text import to_text, to_words
 from shardmill.reading.timestamps import to_seconds
 from shardmill.reading.tokens import to_kept, to_tokens
-from shardmill.sources.base import Batch, Partition, Reject, Source, match_columns
+from shardmill.sources.base import EXACT_DIGITS, Batch, Partition, Reject, Source, match_columns
 from shardmill.spec.sources import SPLITS
 
 _REJECT_VALUE_CHARACTERS = 200
@@ -65,6 +65,7 @@ class PartitionReader:
                 hint = source.missing_column_hint(partition, name) or suggest(name, present)
                 raise MissingColumnError(f"{partition.name} has no column {name!r}. {hint}")
         self._fields = [field for field in reading.fields if field.column in self._names]
+        self._exact = {column.name for column in self._schema if column.metadata == EXACT_DIGITS}
         self._check_types()
 
     def _check_types(self) -> None:
@@ -102,7 +103,8 @@ class PartitionReader:
             if field.kind == "token" and self._reading.split is None and is_text(raw.type):
                 raw = cells[name] = plain(raw).dictionary_encode()  # once, for the tokens and the split hash
             with self._explained(field, batch):
-                typed[field.name], faults = _convert(parsed.get(field.name, raw), field, habits)
+                spelling = replace(habits, decimal=".") if name in self._exact else habits
+                typed[field.name], faults = _convert(parsed.get(field.name, raw), field, spelling)
             for faulty, reason in faults:
                 if (rows := np.flatnonzero(faulty & usable)).size:
                     usable[rows] = False
@@ -120,7 +122,9 @@ class PartitionReader:
         text = {
             field: plain(cells[self._names[field.column]])
             for field in self._fields
-            if field.kind in ("number", "integer") and not field.is_list
+            if field.kind in ("number", "integer")
+            and not field.is_list
+            and self._names[field.column] not in self._exact
         }
         text = {field: column for field, column in text.items() if is_text(column.type)}
         for field, column in text.items():

@@ -19,6 +19,10 @@ from shardmill.spec.sources import SourceSpec
 PIECE_BYTES = 32 * MIB
 
 
+# Field metadata for a text column of numbers that a program wrote, whose decimal mark is always a point.
+EXACT_DIGITS = {b"shardmill": b"exact digits"}
+
+
 @dataclass(frozen=True)
 class Partition:
     """The unit of caching. `values` are columns that come from its path or the spec, not its content."""

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
+from shardmill.sources.base import EXACT_DIGITS
 from shardmill.sources.postgres_session import Session
 
 _TIMES = {"date": pa.date32(), "timestamp": pa.timestamp("us"), "timestamptz": pa.timestamp("us", "UTC")}
@@ -45,7 +46,8 @@ class Column:
     @property
     def field(self) -> pa.Field:
         kind = _NATIVE.get(self.kind, pa.string())
-        return pa.field(self.name, pa.list_(kind) if self.is_array else kind)
+        metadata = EXACT_DIGITS if self.kind in ("numeric", "money") else None
+        return pa.field(self.name, pa.list_(kind) if self.is_array else kind, metadata=metadata)
 
     @property
     def comparable(self) -> bool:

@@ -17,6 +17,7 @@ from shardmill.sources.paths import open_bytes
 HEAD_BYTES = MIB
 # Likeliest first. Other code pages cannot be told apart reliably, so they must be named.
 _DETECTED = ["utf_8", "utf_32", "utf_16", "cp1252"]
+_MOST_CHAOS = 0.2  # charset-normalizer's own default
 
 
 def encoding_of(partition: Partition) -> str:
@@ -28,9 +29,11 @@ def encoding_of(partition: Partition) -> str:
     matches = charset_normalizer.from_bytes(
         head, cp_isolation=_DETECTED, threshold=math.inf, preemptive_behaviour=False
     )
-    if not matches:
+    best = min(matches, key=lambda match: _DETECTED.index(match.encoding), default=None)
+    # Almost any bytes are valid cp1252, so it alone must also look like words.
+    if best is None or (best.encoding == "cp1252" and best.chaos > _MOST_CHAOS):
         raise DataError(f"{partition.name} is not text in a known encoding. Name it with `encoding:`.")
-    return codecs.lookup(min((match.encoding for match in matches), key=_DETECTED.index)).name
+    return codecs.lookup(best.encoding).name
 
 
 @contextmanager

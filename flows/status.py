@@ -1,0 +1,163 @@
+"""`shardmill status`: what a run would redo, and why. It builds nothing."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from shardmill.errors import GateError
+from shardmill.files import read_json
+from shardmill.spec.pipeline import Spec, Stage
+from shardmill.store import Artifact, Slot, Store, open_artifact
+
+from . import keys
+from .cache import spoilage
+from .display import plural
+from .planning import IngestPlan, planning, stages_to_run
+from .publishing import Published, check_gate
+
+STATUS_VERSION = 1
+# The inputs that are another stage's result, or otherwise not a key of the spec.
+_WORDING = {
+    "data": "the data",
+    "transform": "the transform",
+    "shards": "the shards",
+    "weights": "the trained model",
+    "order": "the order of features",
+}
+
+
+def status(spec: Spec) -> dict[str, Any]:
+    forecast, stages = _Forecast(spec), {}
+    blocker: Stage | None = None
+    for stage in stages_to_run(spec):
+        reasons = forecast.own_changes(stage) if blocker else getattr(forecast, stage)()
+        if blocker and not reasons:
+            reasons = [f"follows {blocker}"]
+        stages[stage] = {"status": "would_run" if reasons else "cached", "reasons": reasons}
+        # A verdict feeds no later key, and a dataset that is only put together again is the same dataset.
+        if reasons and not blocker and stage != "validate" and stage not in forecast.found:
+            blocker = stage
+    return {"version": STATUS_VERSION, "stages": stages}
+
+
+def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
+    """The dotted keys at which two JSON values differ. A section at its defaults is absent, not empty."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        for key in {**old, **new}:
+            yield from differences(old.get(key), new.get(key), f"{path}.{key}" if path else key)
+    elif (list(old) if isinstance(old, tuple) else old) != (list(new) if isinstance(new, tuple) else new):
+        yield path
+
+
+def _worded(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    names = (
+        f"the version of {path.removeprefix('code.')}"
+        if path.startswith("code.")
+        else _WORDING.get(path, path)
+        for path in differences(old, new)
+    )
+    return [f"{name} changed" for name in names]
+
+
+class _Forecast:
+    """Each stage's method gives its reasons to run, once all stages before it are known to be cached."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._spec, self._store = spec, Store(spec)
+        self._plan = IngestPlan([], None, {})
+        self._ingested: list[Artifact] = []
+        self.found: dict[str, Artifact] = {}
+        self._noun = "partition" if any(source.database for source in spec.sources) else "file"
+        self._gone = 0
+
+    def _last(self, kind: str) -> dict[str, Any] | None:
+        folder = self._store.latest(kind)
+        artifact = open_artifact(folder) if folder else None
+        return artifact.record["inputs"] if artifact else None
+
+    def _reasons(self, slot: Slot) -> list[str]:
+        artifact = slot.find()
+        if faults := spoilage(self._spec, slot, artifact):
+            return faults
+        if artifact:
+            self.found[slot.kind] = artifact
+            return []
+        if slot.folder.exists():
+            return ["an earlier attempt did not finish"]
+        return _worded(self._last(slot.kind) or slot.inputs, slot.inputs) or ["not made yet"]
+
+    def own_changes(self, stage: Stage) -> list[str]:
+        """What can be told before the stage's inputs exist: changes to its own part of the spec."""
+        own = keys.own_inputs(self._spec, stage, self._plan.raw_schema)
+        last = self._last("shards" if stage == "materialize" else stage)
+        return _worded({key: last.get(key) for key in own}, own) if last else []
+
+    def ingest(self) -> list[str]:
+        with planning(self._spec, self._store, remember=False) as self._plan:
+            tasks = self._plan.tasks
+        last = read_json(self._store.partitions) or {"partitions": {}, "readings": {}}
+        counts: Counter[str] = Counter()
+        reasons = []
+        for task in tasks:
+            artifact, before, now = (
+                task.slot.find(),
+                last["partitions"].get(task.partition.name),
+                task.slot.inputs,
+            )
+            if artifact:
+                reasons += artifact.damage()
+                self._ingested.append(artifact)
+            elif before is None:
+                counts["new"] += 1
+            elif before["reading"] != now["reading"]:
+                reasons += _worded(last["readings"][before["reading"]], self._plan.readings[now["reading"]])
+            else:
+                counts["changed" if before != now else "unfinished"] += 1
+        self._gone = len(last["partitions"].keys() - {task.partition.name for task in tasks})
+        return [
+            *(plural(count, f"{kind} {self._noun}") for kind, count in counts.items()),
+            *dict.fromkeys(reasons),
+        ]
+
+    def validate(self) -> list[str]:
+        named = [
+            (task.partition.name, each) for task, each in zip(self._plan.tasks, self._ingested, strict=True)
+        ]
+        return self._with_removals(
+            self._reasons(self._store.slot("validate", keys.validate(self._spec, named)))
+        )
+
+    def analyze(self) -> list[str]:
+        inputs = keys.analyze(self._spec, self._ingested, self._plan.raw_schema)
+        return self._with_removals(self._reasons(self._store.slot("analyze", inputs)))
+
+    def _with_removals(self, reasons: Sequence[str]) -> list[str]:
+        removed = plural(self._gone, f"removed {self._noun}")
+        return [removed if self._gone and each == "the data changed" else each for each in reasons]
+
+    def materialize(self) -> list[str]:
+        analyzed, shards, reasons = self.found["analyze"], [], []
+        for each in self._ingested:
+            slot = self._store.slot("shards", keys.shards(self._spec, each, analyzed))
+            if artifact := slot.find():
+                shards.append(artifact)
+                reasons += artifact.damage()
+        if missing := len(self._ingested) - len(shards):
+            return self.own_changes("materialize") or [f"{plural(missing, 'partition')} without shards"]
+        slot = self._store.slot("materialize", keys.materialize(shards))
+        if dataset := slot.find():
+            self.found["materialize"] = dataset  # shards are rebuilt byte for byte
+        return reasons or self._reasons(slot)
+
+    def train(self) -> list[str]:
+        return self._reasons(self._store.slot("train", keys.train(self._spec, self.found["materialize"])))
+
+    def evaluate(self) -> list[str]:
+        return self._reasons(self._store.slot("evaluate", keys.evaluate(self.found["train"])))
+
+    def publish(self) -> list[str]:
+        try:
+            check_gate(self._spec, self.found["evaluate"])
+        except GateError:
+            return ["the model fails the gate"]
+        return [] if Published(self._store).holds(self.found["evaluate"]) else ["this model is not published"]

@@ -1,0 +1,112 @@
+"""`shardmill verify` and `shardmill gc`, on the whole of a spec's store."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+
+from shardmill import progress
+from shardmill.errors import ShardmillError
+from shardmill.files import PARTIAL_SUFFIX, read_json, remove
+from shardmill.locks import holding
+from shardmill.spec.pipeline import Spec
+from shardmill.store import KINDS, RECORD, Store, open_artifact
+
+from .display import plural, size
+from .publishing import Published
+
+_RUN_NAME = r"\d{4}-\d\d-\d\dT\d{6}\.\d{6}"
+
+
+def _open_store(spec: Spec) -> Store:
+    store = Store(spec)
+    if not store.exists:
+        raise ShardmillError(f"There is no store at {store.root} yet.")
+    return store
+
+
+def _artifact_folders(store: Store) -> Iterator[Path]:
+    for kind in KINDS:
+        for folder in sorted((store.root / kind).glob("*")):
+            if re.fullmatch(r"[0-9a-f]{32}", folder.name) and folder.is_dir() and not folder.is_symlink():
+                yield folder
+
+
+def verify(spec: Spec) -> str:
+    """Check every checksum. What fails is marked, so that the next run to need it makes it again."""
+    store, faults, files = _open_store(spec), [], 0
+    with holding(store.lock, "A run is using the store. Waiting for it to end."):
+        artifacts = list(filter(None, map(open_artifact, _artifact_folders(store))))
+        for artifact in artifacts:
+            if damage := artifact.damage(checksums=True):
+                artifact.condemn(damage[0])
+            faults += damage
+            files += len(artifact.record["files"])
+            progress.emit(progress.Advance(0, 1 / len(artifacts)))
+        faults += Published(store).verify()
+    if faults:
+        shown = "\n".join(faults[:20])
+        raise ShardmillError(
+            f"{shown}\n{plural(len(faults), 'fault')}. Run the spec again to rebuild what it needs."
+        )
+    return f"All {plural(files, 'file')} in {store.root} match their checksums."
+
+
+def collect_garbage(spec: Spec, keep: int, dry_run: bool) -> str:
+    """Free all that neither the last `keep` runs of any spec in the store, nor its latest results, need."""
+    store = _open_store(spec)
+    with holding(
+        store.lock, "A run is using the store, so nothing was removed. Try again later.", wait=False
+    ):
+        needed, doomed = set(), []
+        for home in (store.root / "specs").glob("*"):
+            runs = sorted(path for path in home.glob("runs/*.json") if re.fullmatch(_RUN_NAME, path.stem))
+            for run in runs[-keep:]:
+                needed |= {(kind, key) for kind, used in (read_json(run) or {}).items() for key in used}
+            needed |= set((read_json(home / "latest.json") or {}).items())
+            doomed += [path for run in runs[:-keep] for path in (run, home / "logs" / f"{run.stem}.log")]
+            doomed += [path for path in (home / "scratch").rglob("*") if not path.is_dir()]
+            doomed += [path for each in home.glob(f"models/.*{PARTIAL_SUFFIX}") for path in each.rglob("*")]
+        folders = [each for each in _artifact_folders(store) if (each.parent.name, each.name) not in needed]
+        doomed = [
+            path
+            for path in doomed + [path for each in folders for path in _own_files(each)]
+            if path.is_file()
+        ]
+        freed = size(_bytes_freed(doomed))
+        if not dry_run:
+            for path in doomed:
+                remove(path)
+            for folder in folders:
+                _prune(folder)
+    return f"{'Would free' if dry_run else 'Freed'} {freed} from {plural(len(folders), 'artifact')}."
+
+
+def _own_files(folder: Path) -> list[Path]:
+    """The record comes first, so that a half-removed folder never looks finished."""
+    if artifact := open_artifact(folder):
+        return [folder / RECORD, *(folder / name for name in artifact.record["files"])]
+    # Unfinished work has no list of files. It is known by the names that the stages give them.
+    ours = r"\d{5}[.-].*|(train|eval|test)-\d{5}\..*|\..*\.partial|user_code\.json|fitted\.json"
+    parts = ("checkpoints", "tensorboard", "vocabularies", "transform", "model", "train", "eval", "test")
+    return [
+        path
+        for path in folder.rglob("*")
+        if re.fullmatch(ours, path.name) or path.relative_to(folder).parts[0] in parts
+    ]
+
+
+def _bytes_freed(paths: list[Path]) -> int:
+    """A shard is linked into datasets, and frees its space only when every link goes."""
+    statuses = [path.stat() for path in paths]
+    links = Counter(status.st_ino for status in statuses)
+    return sum(
+        {each.st_ino: each.st_size for each in statuses if links[each.st_ino] == each.st_nlink}.values()
+    )
+
+
+def _prune(folder: Path) -> None:
+    for path in [*sorted(folder.rglob("*"), reverse=True), folder]:
+        with contextlib.suppress(OSError):  # not an empty folder: somebody's own file is in it
+            path.rmdir()

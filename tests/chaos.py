@@ -1,0 +1,113 @@
+"""Usage: python chaos.py KILLS
+
+Kills a run, or its worker, at seeded random moments. Each time, the next run must end with the shards and
+metrics of a clean run, and the published model must load.
+"""
+
+import contextlib
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+from commands import SHARDMILL, SPEC, make_project, run_spec, write_part
+
+STAGES = ["ingest", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
+
+
+def result_of(done):
+    assert done.returncode == 0, done.stderr
+    folder = Path(done.summary["dataset"])
+    shards = {str(path.relative_to(folder)): path.read_bytes() for path in folder.glob("*/part-*")}
+    return shards, done.summary["metrics"]
+
+
+def check_published(project):
+    import tensorflow as tf
+
+    home = project / ".shardmill/specs/shop"
+    pointed = home / "models" / str(json.loads((home / "published.json").read_text())["version"])
+    # TensorFlow Serving takes the highest number, whatever the pointer says.
+    for folder in {pointed, max(home.glob("models/[0-9]*"), key=lambda path: int(path.name))}:
+        model = tf.saved_model.load(str(folder))
+        answer = model.signatures["serving_default"](
+            price=tf.constant([1.0], tf.float64), city=tf.constant(["Lima"])
+        )
+        assert answer["prediction"].numpy().tolist() == [b"yes"]
+
+
+def started(project, env):
+    command = [SHARDMILL, "run", "pipeline.yaml", "--set", "stages.train.retries=1"]
+    return subprocess.Popen(command, cwd=project, env=env, stderr=subprocess.DEVNULL)
+
+
+def wait_for_stage(process, project, stage):
+    """Until the stage has begun its own work, imports aside. Returns when that was."""
+    store = project / ".shardmill"
+    pattern = {"materialize": "shards/*", "publish": "evaluate/*/artifact.json"}.get(stage, f"{stage}/*")
+    known = set(store.glob(pattern))
+    while process.poll() is None and set(store.glob(pattern)) == known:
+        time.sleep(0.002)
+    return time.monotonic()
+
+
+def chaos(folder, env, kills, seed=0):
+    """Yields a line for each kill that was survived."""
+    # Yesterday's run has published a model, and today there is more data.
+    base = make_project(folder / "base", spec=SPEC.replace("epochs: 2", "epochs: 3, checkpoint_every: 10"))
+    result_of(run_spec(base, env=env))
+    for part in range(2, 8):
+        write_part(base / f"data/part-{part:02}.csv", part, rows=2000)
+
+    clean = Path(shutil.copytree(base, folder / "clean"))
+    process = started(clean, env)
+    starts = [wait_for_stage(process, clean, stage) for stage in STAGES]
+    process.wait()
+    lengths = dict(
+        zip(
+            STAGES,
+            (end - start for start, end in zip(starts, [*starts[1:], starts[-1] + 0.1], strict=True)),
+            strict=True,
+        )
+    )
+    expected, rng = result_of(run_spec(clean, env=env)), random.Random(seed)
+
+    for number in range(kills):
+        stage = STAGES[(2 * number + 3) % len(STAGES)]
+        # Squared, because a stage's work comes first, and the next one's imports after it.
+        delay, victim = rng.random() ** 2 * lengths[stage], rng.choice(["run", "worker"])
+        project = Path(shutil.copytree(base, folder / "victim"))
+        process = started(project, env)
+        wait_for_stage(process, project, stage)
+        time.sleep(delay)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            workers = [
+                each
+                for each in psutil.Process(process.pid).children()
+                if "worker_main" in str(each.cmdline())
+            ]
+            (workers[0] if victim == "worker" and workers else process).kill()
+        process.wait()
+        check_published(project)
+        assert result_of(run_spec(project, env=env)) == expected
+        check_published(project)
+        shutil.rmtree(project)
+        yield f"{number + 1}: killed the {victim} {delay:.2f} s into {stage}; recovered"
+
+
+if __name__ == "__main__":
+    from prefect_server import isolated_environment, serving
+
+    os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        serving(isolated_environment(Path(scratch))) as environment,
+    ):
+        for line in chaos(Path(scratch), environment, int(sys.argv[1])):
+            print(line, flush=True)
