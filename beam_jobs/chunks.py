@@ -18,7 +18,7 @@ def write_chunk(path: Path, rows: pa.RecordBatch, numbers: Collection[str]) -> N
 
 def read_chunk(path: Path) -> pa.RecordBatch:
     with pa.memory_map(str(path)) as file:
-        return pa.ipc.open_file(file).get_batch(0)
+        return pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
 
 
 def _narrowed(column: pa.Array) -> pa.Array:

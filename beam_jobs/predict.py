@@ -73,9 +73,7 @@ class _Model:
             spec, lengths = self._specs[key], lengths_of(cells) if is_list(cells.type) else None
             if field.kind == "image" and (lengths is None) == (spec.dtype == tf.uint8):
                 form = "arrays of pixels" if spec.dtype == tf.uint8 else "image files"
-                raise DataError(
-                    f"The model was trained on {form}, so column {field.column!r} must hold those too."
-                )
+                raise DataError(f"The model was trained on {form}, so {field.column!r} must hold those.")
             flat = plain(cells if lengths is None else cells.flatten())
             values = floats(flat) if spec.dtype == tf.float64 else flat.to_numpy(zero_copy_only=False)
             if lengths is not None and lengths_key in self._specs and lengths_key not in self._fields:

@@ -30,7 +30,7 @@ class Guarded:
     scratch: Path
 
     def __call__(self, *arguments: Any) -> Any:
-        if any(self.scratch.glob("*.error")):
+        if self.scratch in _FAILURES:
             raise RuntimeError("stopped, because another worker failed")
         try:
             return self.work(*arguments)

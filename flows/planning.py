@@ -15,6 +15,8 @@ from shardmill.tasks import IngestTask
 
 from . import keys
 
+_CHECKED_HERE = 32
+
 
 @dataclass(frozen=True)
 class IngestPlan:
@@ -81,7 +83,8 @@ def check_columns(new: Sequence[IngestTask], all_new: bool) -> None:
     from shardmill.reading.typed_rows import MissingColumnError, PartitionReader
 
     missing, readable = None, not all_new
-    for task in new:
+    # The workers check the rest, in parallel and still before any row is read.
+    for task in new[:_CHECKED_HERE]:
         try:
             readable |= not PartitionReader(task.source, task.partition, task.reading).is_empty
         except MissingColumnError as error:

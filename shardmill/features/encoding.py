@@ -112,8 +112,13 @@ def _ids(tokens: pa.DictionaryArray, vocabulary: pa.Array | None, feature: Fitte
     entries = tokens.dictionary
     ids = np.full(len(entries), UNSEEN_ID, np.int32)
     if vocabulary is not None:
-        found = pc.index_in(entries, vocabulary)
-        ids = found.fill_null(UNSEEN_ID - FIRST_TOKEN_ID).to_numpy() + np.int32(FIRST_TOKEN_ID)
+        # Arrow builds a hash table on every call, so build it of the batch's few tokens, not the vocabulary.
+        both = pa.chunked_array([entries, vocabulary])
+        places = pc.index_in(both, entries).fill_null(-1).to_numpy()
+        own, known = places[: len(entries)], places[len(entries) :]
+        present = np.flatnonzero(known >= 0)
+        ids[known[present]] = present + FIRST_TOKEN_ID
+        ids = ids.take(own)  # a token that is listed twice was found at its first place
     if feature.hash_buckets:
         from shardmill.features.graph import hash_buckets  # only TensorFlow has its hash function
 

@@ -21,6 +21,8 @@ from shardmill.sources.text_files import not_text, open_utf8
 
 # Arrow parses twice as fast in blocks that fit the processor's cache.
 BLOCK_BYTES = limits.MIB
+# Finding a small file's layout costs more than reading it, and is asked for at every step.
+_LAYOUTS: dict[tuple[object, ...], CsvLayout] = {}
 
 
 @dataclass(frozen=True)
@@ -69,9 +71,11 @@ class CsvSource(FileSource):
         )
 
     def _layout(self, partition: Partition) -> CsvLayout:
-        return find_layout(
-            partition, self.spec, [name for name in self.wanted if name not in partition.values]
-        )
+        wanted = tuple(name for name in self.wanted if name not in partition.values)
+        key = (partition.fingerprint, *partition.stamps.items(), repr(self.spec), wanted)
+        if key not in _LAYOUTS:
+            _LAYOUTS[key] = find_layout(partition, self.spec, wanted)
+        return _LAYOUTS[key]
 
     def _spans(self, data: bytes, layout: CsvLayout) -> QuotedSpans:
         return QuotedSpans(data, layout.delimiter, padded=self.spec.trim is not False)
