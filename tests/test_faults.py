@@ -73,6 +73,8 @@ class Project:
                 env=self.env,
                 stdout=subprocess.PIPE,
                 stderr=errors,
+                # A job in a shell's background inherits an ignored SIGINT.
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         try:
             yield process
