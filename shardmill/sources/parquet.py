@@ -1,13 +1,16 @@
 """Parquet files, in pieces of whole row groups. Struct fields are dotted columns."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import DataError
+from shardmill.fingerprints import Stamp, stamp
 from shardmill.sources.base import PIECE_BYTES, Batch, Partition, numbered_from
 from shardmill.sources.nested import flatten_structs
 from shardmill.sources.paths import FileSource
@@ -26,11 +29,11 @@ class _Piece:
 class ParquetSource(FileSource):
     def schema(self, partition: Partition) -> pa.Schema:
         with _explained(partition):
-            return flatten_structs(pq.read_schema(partition.location).empty_table()).schema
+            return flatten_structs(_footer(partition).schema.to_arrow_schema().empty_table()).schema
 
     def pieces(self, partition: Partition) -> list[_Piece]:
         with _explained(partition):
-            metadata = pq.read_metadata(partition.location)
+            metadata = _footer(partition)
         pieces, first_group, first_row, rows, size = [], 0, 0, 0, 0
         for index in range(metadata.num_row_groups):
             group = metadata.row_group(index)
@@ -44,7 +47,7 @@ class ParquetSource(FileSource):
 
     def read(self, partition: Partition, piece: _Piece, columns: Sequence[str]) -> Iterator[Batch]:
         with _explained(partition):
-            metadata = pq.read_metadata(partition.location)
+            metadata = _footer(partition)
             schema = metadata.schema.to_arrow_schema()
             # A dictionary is kept where the writer found the column repetitive enough for one.
             text = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
@@ -67,6 +70,16 @@ class ParquetSource(FileSource):
                     kept = [n for n, name in enumerate(flat.schema.names) if name in wanted]
                     yield Batch(flat.select(kept), numbered_from(first_row))
                     first_row += rows.num_rows
+
+
+def _footer(partition: Partition) -> pq.FileMetaData:
+    return _parsed_footer(partition.location, stamp(partition.location))
+
+
+@functools.lru_cache(maxsize=4)
+def _parsed_footer(path: Path, _version: Stamp) -> pq.FileMetaData:
+    """Once for all pieces: a big file's footer takes many MiB, which only the cycle collector would free."""
+    return pq.read_metadata(path)
 
 
 def _small_dictionaries(group: pq.RowGroupMetaData) -> set[str]:
