@@ -17,7 +17,7 @@ from shardmill.dataset.shards import index_path, rows_per_block, write_shard
 from shardmill.errors import DataError
 from shardmill.features.encoding import Encoder
 from shardmill.features.fitted import Fitted
-from shardmill.files import describe_file
+from shardmill.files import describe_file, read_json, write_json
 from shardmill.limits import MIB
 from shardmill.spec.pipeline import DatasetSpec, Spec
 from shardmill.spec.sources import SPLITS
@@ -39,6 +39,10 @@ class _Shard:
     row_bytes: float
 
     @property
+    def record_path(self) -> Path:
+        return self.path.with_suffix(".done")
+
+    @property
     def rows(self) -> int:
         return sum(count for _, _, count in self.ranges)
 
@@ -55,11 +59,14 @@ def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]
         written = list(itertools.islice(results, len(plan)))
         files = {name: entry for _, described in written for name, entry in described.items()}
         task.slot.commit({"shards": [info for info, _ in written]}, files)
+        for shard in plan:
+            shard.record_path.unlink()
 
 
 def _plan(task: MaterializeTask, dataset: DatasetSpec, columns: Sequence[Column]) -> Iterator[_Shard]:
     """Shards of equal row counts."""
-    folder = task.slot.fresh_folder()
+    folder = task.slot.folder
+    folder.mkdir(parents=True, exist_ok=True)
     for split in SPLITS:
         chunks = [chunk for chunk in task.ingested.info["chunks"] if chunk["split"] == split]
         edges = np.cumsum([0, *(chunk["rows"] for chunk in chunks)]).tolist()
@@ -102,6 +109,10 @@ def _load(folder: Path, digest: str) -> tuple[Fitted, Callable[[pa.RecordBatch],
 def _write(
     folder: Path, digest: str, dataset: DatasetSpec, all_rows: int, shard: _Shard
 ) -> tuple[dict[str, Any], dict[str, Any]]:
+    """A shard that an interrupted run finished is not written again."""
+    if (record := read_json(shard.record_path)) and not Artifact(shard.path.parent, record).damage():
+        progress.emit(progress.Advance(0, shard.rows / all_rows))
+        return record["info"], record["files"]
     fitted, encode = _load(folder, digest)
     columns = stored_columns(fitted.columns, dataset.float_dtype)
     layout, block_rows = make_layout(dataset.layout, columns), rows_per_block(shard.row_bytes)
@@ -128,7 +139,9 @@ def _write(
         "rows": shard.rows,
         "class_rows": class_rows.tolist(),
     }
-    return info, {shard.path.name: described, index.name: describe_file(index)}
+    files = {shard.path.name: described, index.name: describe_file(index)}
+    write_json(shard.record_path, {"info": info, "files": files})
+    return info, files
 
 
 def _check_finite(arrays: dict[str, np.ndarray], columns: Sequence[Column]) -> None:

@@ -129,7 +129,7 @@ def _score(
     with rejects.open("w", encoding="utf-8") as file:
         for typed in PartitionReader(task.source, partition, task.reading).read(piece):
             rows = pa.record_batch(
-                {**{name: typed.rows[name] for name in kept}, **dict(_predictions(model, typed))}
+                {**{name: _column(typed.rows, name) for name in kept}, **dict(_predictions(model, typed))}
             )
             files.append(scratch / f"{number}-{len(files)}.arrow")
             write_chunk(files[-1], rows, numbers=())
@@ -142,6 +142,11 @@ def _score(
     partition.check_unchanged()
     progress.emit(progress.Advance(0, share))
     return _Scored(partition.name, files, schemas, rejects, read, rejected)
+
+
+def _column(rows: pa.RecordBatch, name: str) -> pa.Array:
+    """Null where the data lacks it, as it may a kept label."""
+    return rows[name] if name in rows.schema.names else pa.nulls(rows.num_rows)
 
 
 def _predictions(model: _Model, typed: TypedRows) -> Iterator[tuple[str, pa.Array]]:

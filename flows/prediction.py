@@ -41,11 +41,10 @@ def predict(spec: Spec, data: str, output: Path) -> str:
             raise SpecError(
                 f"features.{field.name}: the name is taken by the model's input or output. Rename it."
             )
-    reading = Reading((*kept, *fields.values()), "test")
+    labels = (field.name for field in kept if spec.label and field.column == spec.label.column)
+    reading = Reading((*kept, *fields.values()), "test", optional=tuple(labels))
     source_spec, output = _source(spec, source_keys(data)), output.absolute()
-    if output.is_dir() or (
-        source_spec.path and output.resolve() in map(Path.resolve, find_files(source_spec.path, Path.cwd()))
-    ):
+    if output.is_dir() or output.resolve() in _files(source_spec, Path.cwd()):
         raise SpecError(f"-o: {output} is a folder, or is among the data to score. Name a new file.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with (
@@ -71,26 +70,29 @@ def predict(spec: Spec, data: str, output: Path) -> str:
 
 
 def _source(spec: Spec, keys: dict[str, Any]) -> SourceSpec:
-    """A bare path is read as the spec reads that very file, or else as it reads files of that kind."""
-    if keys.keys() != {"path"}:
-        return as_source(keys)
-    files = set(map(Path.resolve, find_files(keys["path"], Path.cwd())))
-    own, alike = [], []
-    for source in filter(lambda source: source.path, spec.sources):
-        try:
-            if files <= set(map(Path.resolve, find_files(source.path or "", spec.folder))):
-                own.append(source)
-        except SpecError:  # the training data may be gone
-            pass
-        kind = _kind(source, spec.folder) or format_of(Path(source.path or ""))
-        if kind == (_kind(as_source(keys), Path.cwd()) or source.format):
-            alike.append(source)
-    options = next((each.model_dump(exclude_defaults=True, exclude=_ORIGIN_KEYS) for each in own + alike), {})
-    return as_source({**options, **keys})
+    """Read as the spec reads those very files, or else sources of that kind. `keys` have the last word."""
+    given = as_source(keys)
+    files = _files(given, Path.cwd())
+    own = [each for each in spec.sources if files and files <= _files(each, spec.folder)]
+    alike = [
+        each for each in spec.sources if _kind(each, spec.folder) == (_kind(given, Path.cwd()) or each.format)
+    ]
+    choices = [each.model_dump(exclude_defaults=True, exclude=_ORIGIN_KEYS) for each in own or alike]
+    for key in sorted({key for choice in choices for key in choice} - keys.keys() - {"format"}):
+        if any(choice.get(key) != choices[0].get(key) for choice in choices):
+            raise SpecError(f"The spec's sources differ in `{key}`, so give DATA as '{{path: …, {key}: …}}'.")
+    return as_source({**(choices[0] if choices else {}), **keys})
+
+
+def _files(source: SourceSpec, folder: Path) -> set[Path]:
+    try:
+        return set(map(Path.resolve, find_files(source.path, folder))) if source.path else set()
+    except SpecError:  # the training data may be gone
+        return set()
 
 
 def _kind(source: SourceSpec, folder: Path) -> str | None:
     try:
         return kind_of(source, folder)
     except SpecError:
-        return None
+        return format_of(Path(source.path or ""))

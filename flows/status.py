@@ -37,6 +37,12 @@ def status(spec: Spec) -> dict[str, Any]:
         # A verdict feeds no later key, and a dataset that is only put together again is the same dataset.
         if reasons and not blocker and stage != "validate" and stage not in forecast.found:
             blocker = stage
+        if stage == "validate" and stage in forecast.found and forecast.found[stage].info["refusal"]:
+            stages[stage] = {
+                "status": "would_run",
+                "reasons": [f"refuses the data: {forecast.found[stage].info['refusal']}"],
+            }
+            break
     return {"version": STATUS_VERSION, "stages": stages}
 
 

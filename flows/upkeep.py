@@ -62,10 +62,14 @@ def collect_garbage(spec: Spec, keep: int, dry_run: bool) -> str:
         needed, doomed = set(), []
         for home in (store.root / "specs").glob("*"):
             runs = sorted(path for path in home.glob("runs/*.json") if re.fullmatch(_RUN_NAME, path.stem))
-            for run in runs[-keep:]:
-                needed |= {(kind, key) for kind, used in (read_json(run) or {}).items() for key in used}
+            records = {run: read_json(run) or {} for run in runs}
+            # A few failed runs must not cost the last good build its ingested data.
+            kept = {*runs[-keep:], *[run for run in runs if "materialize" in records[run]][-1:]}
+            needed |= {(kind, key) for run in kept for kind, used in records[run].items() for key in used}
             needed |= set((read_json(home / "latest.json") or {}).items())
-            doomed += [path for run in runs[:-keep] for path in (run, home / "logs" / f"{run.stem}.log")]
+            doomed += [
+                path for run in runs if run not in kept for path in (run, home / "logs" / f"{run.stem}.log")
+            ]
             doomed += [path for path in (home / "scratch").rglob("*") if not path.is_dir()]
             doomed += [path for each in home.glob(f"models/.*{PARTIAL_SUFFIX}") for path in each.rglob("*")]
         folders = [each for each in _artifact_folders(store) if (each.parent.name, each.name) not in needed]

@@ -16,10 +16,11 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
-from shardmill.files import hash_file, read_json, write_json
+from shardmill.files import hash_file, hash_json, read_json, write_json
 from shardmill.spec.pipeline import Spec
 
 RECORD = "user_code.json"
+_READS = frozenset({"open", "os.listdir", "os.scandir"})
 _LONGEST_PATH = 255
 _SYSTEM = ("/dev", "/etc", "/proc", "/sys", "/usr/lib", "/usr/share")
 _LIBRARIES = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getusersitepackages())  # noqa: PTH120
@@ -27,6 +28,16 @@ _LIBRARIES = (os.path.dirname(os.__file__), *site.getsitepackages(), site.getuse
 
 def _is_users(path: Path) -> bool:
     return not any(path.is_relative_to(folder) for folder in (*_SYSTEM, *_LIBRARIES))
+
+
+def _state(path: Path) -> str:
+    """A file's content, a folder's names, or that there is nothing to read."""
+    try:
+        if path.is_dir():
+            return hash_json(sorted(each.name for each in path.glob("[!.]*") if each.name != "__pycache__"))
+        return hash_file(path) if path.is_file() else "absent"
+    except (OSError, ValueError):
+        return "absent"
 
 
 class _Watch:
@@ -42,20 +53,26 @@ class _Watch:
         self._busy = threading.local()
 
     def note(self, path: Path) -> None:
-        """Hashed when first used, so that an edit during a long run still counts as a change."""
+        """Taken when first used, so that an edit during a long run still counts as a change."""
         if getattr(self._busy, "hashing", False) or path in self.files or path in self.written:
             return
         self._busy.hashing = True
         try:
-            if _is_users(path) and os.path.isfile(path):  # noqa: PTH113 (it raises on no text, however odd)
-                self.files[path] = hash_file(path)
-        except PermissionError:
-            pass
+            if _is_users(path):
+                self.files[path] = _state(path)
         finally:
             self._busy.hashing = False
 
+    def note_named(self, path: Path) -> None:
+        """A file or a SavedModel. `os.path` is asked because it accepts any text, however odd."""
+        if os.path.isfile(path):  # noqa: PTH113
+            self.note(path)
+        elif os.path.isfile(path / "saved_model.pb"):  # noqa: PTH113
+            for inside in path.rglob("*"):
+                self.note(inside)
+
     def audit(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event != "open" or isinstance(arguments[0], int) or not self.sources:
+        if event not in _READS or not self.sources or isinstance(arguments[0], int):
             return
         frame: FrameType | None = sys._getframe()
         # What the import system opens is our own code, a library's, or seen by the loader.
@@ -64,8 +81,8 @@ class _Watch:
                 return
             frame = frame.f_back
         if frame:
-            path = Path(os.fsdecode(arguments[0])).absolute()
-            if arguments[2] & (os.O_WRONLY | os.O_RDWR):
+            path = Path(os.fsdecode(arguments[0] or ".")).absolute()
+            if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
                 self.written.add(path)
             else:
                 self.note(path)
@@ -107,7 +124,7 @@ class WatchedLoader(importlib.machinery.SourceFileLoader):
                 and len(node.value) < _LONGEST_PATH
             ):
                 for folder in (path.parent, *_watch.folders):
-                    _watch.note(folder / node.value)
+                    _watch.note_named(folder / node.value)
         return compile(tree, self.path, "exec", dont_inherit=True)
 
 
@@ -132,8 +149,13 @@ def start_watching(folders: list[Path]) -> None:
 def record_use(spec: Spec, folder: Path) -> None:
     """Write what the hook has used so far into an artifact's folder."""
     assert _watch is not None
+    store = spec.resolve(spec.store)
     owners = metadata.packages_distributions()
-    used = {path: digest for path, digest in _watch.files.items() if path not in _watch.written}
+    used = {
+        path: digest
+        for path, digest in _watch.files.items()
+        if path not in _watch.written and not path.is_relative_to(store)
+    }
     record = {
         "files": {os.path.relpath(path, spec.folder): digest for path, digest in sorted(used.items())},
         "packages": {
@@ -147,9 +169,7 @@ def changes(spec: Spec, folder: Path) -> list[str]:
     """What has changed of the things that the hook used when it made, or began, the artifact in `folder`."""
     record = read_json(folder / RECORD) or {"files": {}, "packages": {}}
     paths = {name: Path(os.path.normpath(spec.folder / name)) for name in record["files"]}
-    changed = [
-        name for name, path in paths.items() if not path.is_file() or hash_file(path) != record["files"][name]
-    ]
+    changed = [name for name, path in paths.items() if _state(path) != record["files"][name]]
     for name, version in record["packages"].items():
         if version not in (each.version for each in metadata.distributions(name=name)):
             changed.append(f"the version of {name}")

@@ -6,11 +6,13 @@ import shutil
 import time
 from pathlib import Path
 
+import keras
 import pytest
 from building import build
 from commands import shardmill as command
 from commands import write_part
 from shardmill._beam_jobs import ingest as ingest_job
+from shardmill._beam_jobs import materialize as materialize_job
 from shardmill._flows import keys, upkeep
 from shardmill._flows.status import status
 
@@ -250,6 +252,7 @@ def test_what_a_hook_imports_and_reads_is_part_of_the_key(folder):
         "def build(inputs, info):\n"
         "    width = importlib.import_module('cache_helpers.' + 'sizes').WIDTH\n"
         "    width += int(pathlib.Path(__file__).with_suffix('.txt').read_text())\n"
+        "    width += len(list(pathlib.Path(__file__).with_name('cache_helpers').glob('*.txt')))\n"
         "    hidden = keras.layers.Dense(width)(keras.layers.Reshape((1,))(inputs['price']))\n"
         "    return keras.layers.Dense(1)(hidden)\n",
         "cache_helpers/sizes.py": "WIDTH = 3\n",
@@ -264,11 +267,49 @@ def test_what_a_hook_imports_and_reads_is_part_of_the_key(folder):
     (folder / "unrelated.py").write_text("x = 1")
     assert redone(Path(shutil.copytree(folder, folder.with_name("again"))), "train", **model) == {}
 
+    (folder / "cache_helpers/extra.txt").write_text("")
+    assert forecast(folder, **model)["train"] == ["cache_helpers changed"]
+    (folder / "cache_helpers/extra.txt").unlink()
     edit_in_place(folder / "net.txt", b"1", b"2")
     assert forecast(folder, **model)["train"] == ["net.txt changed"]
     edit_in_place(folder / "cache_helpers/sizes.py", b"3", b"7")
-    second = build(folder, SPEC | model, "train").artifacts["train"]
-    import keras
+    run = build(folder, SPEC | model, "train")
+    second = run.artifacts["train"]
 
     assert keras.saving.load_model(second.folder / "model.keras").layers[-2].units == 9
     assert second.digest != first.digest
+
+    edit_in_place(folder / "net.py", b"Dense(1)", b"Dense(1 )")
+    with pytest.raises(ShardmillError, match="net.py changed since training began"):
+        run.run_stage("evaluate")
+
+
+def test_finished_shards_outlive_a_failed_attempt(folder, monkeypatch):
+    written, write_shard = [], materialize_job.write_shard
+
+    def failing_once(path, *arguments):
+        written.append(path)
+        if len(written) == 5:
+            raise ConnectionError("the disk went away")
+        return write_shard(path, *arguments)
+
+    monkeypatch.setattr(materialize_job, "write_shard", failing_once)
+    spec = SPEC | {"dataset": {"shard_size": "1MiB"}, "runner": {"workers": 1}}
+    with pytest.raises(TransientError):
+        build(folder, spec)
+    assert shard_bytes(build(folder, spec)) == shard_bytes(build(folder, SPEC))
+    assert len(written) == len(set(written)) + 1
+
+
+def test_failed_runs_do_not_cost_the_last_good_build_its_data(folder):
+    with pytest.raises(ShardmillError, match="no column 'prize'"):
+        build(folder, SPEC | {"features": {"prize": "number"}})
+    upkeep.collect_garbage(make_spec(SPEC, folder), 1, dry_run=False)
+    assert redone(folder) == {}
+
+
+def test_status_tells_of_a_known_refusal(folder):
+    part(folder, 1).write_text("price,city,bought\ncheap,Oslo,no\n")
+    with pytest.raises(ShardmillError, match="cannot be read"):
+        build(folder, SPEC)
+    assert list(forecast(folder)) == ["validate"] and "refuses the data" in forecast(folder)["validate"][0]

@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from building import build
 from commands import shardmill
+from PIL import Image
 
 from shardmill.drafting.draft import write_draft
 from shardmill.errors import SpecError
@@ -137,3 +138,22 @@ def test_a_misspelt_label_suggests_the_near_name(tmp_path):
     with pytest.raises(SpecError, match="Did you mean 'Churned'"):
         drafted(tmp_path, write_csv(tmp_path / "t.csv", table()), "churnd")
     assert not (tmp_path / "spec.yaml").exists()
+
+
+def test_numbered_class_folders_are_classes(tmp_path):
+    for number in range(50):
+        (folder := tmp_path / "photos" / str(number % 25)).mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 6), number).save(folder / f"{number}.png")
+    spec = drafted(tmp_path, str(tmp_path / "photos"), "label")[0]
+    assert (spec.label.task, list(spec.features), spec.features["image"].shape) == (
+        "multiclass",
+        ["image"],
+        [6, 8, 1],
+    )
+
+
+def test_a_label_that_some_files_lack_is_named_as_such(tmp_path):
+    write_csv(tmp_path / "train.csv", {"x": [1, 2], "y": [0, 1]})
+    write_csv(tmp_path / "test.csv", {"x": [1, 2], "z": [3, 4]})
+    with pytest.raises(SpecError, match="only some of the files have it"):
+        drafted(tmp_path, str(tmp_path / "*.csv"), "y")

@@ -152,3 +152,23 @@ def test_a_model_of_text_and_images(tmp_path, predict):
     pq.write_table(pa.table({"photo": [[0] * 192], "remark": ["x"]}), tmp_path / "arrays.parquet")
     with pytest.raises(DataError, match="trained on image files"):
         predict(run.spec, str(tmp_path / "arrays.parquet"), tmp_path / "out.parquet")
+
+
+def test_source_options_carry_over_unless_the_sources_disagree(tmp_path):
+    for name in ("eu.csv", "us.csv", "new.csv"):
+        (tmp_path / name).write_text("size\n1\n")
+    sources = [
+        {"path": f"{name}.csv", "missing": ["?"], "constants": {"region": name}} for name in ("eu", "us")
+    ]
+    spec, new = make_spec({**SPEC, "sources": sources}, tmp_path), str(tmp_path / "new.csv")
+    assert prediction._source(spec, {"path": str(tmp_path / "us.csv")}).constants == {"region": "us"}
+    with pytest.raises(SpecError, match="differ in `constants`"):
+        prediction._source(spec, {"path": new})
+    assert prediction._source(spec, {"path": new, "constants": {"region": "x"}}).missing == ["?"]
+
+
+def test_a_kept_label_may_be_absent(trained, predict, tmp_path):
+    spec = make_spec({**SPEC, "features": {**SPEC["features"], "kind": "keep"}}, trained.spec.folder)
+    pq.write_table(rows(5, 1).drop_columns("kind"), tmp_path / "new.parquet")
+    predict(spec, str(tmp_path / "new.parquet"), tmp_path / "out.parquet")
+    assert pq.read_table(tmp_path / "out.parquet")["kind"].to_pylist() == [None] * 5

@@ -10,13 +10,13 @@ import numpy as np
 
 from shardmill import progress
 from shardmill.dataset.reader import Dataset
-from shardmill.errors import SpecError
+from shardmill.errors import ShardmillError, SpecError
 from shardmill.features.fitted import Fitted, FittedLabel, transform_folder
 from shardmill.files import remove
 from shardmill.hooks import running_user_code
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Slot, describe_folder
-from shardmill.user_code import record_use
+from shardmill.user_code import changes, record_use
 
 from .checkpoints import assign, read_arrays, values_of, write_arrays
 from .export import export
@@ -66,6 +66,10 @@ def evaluate(spec: Spec, slot: Slot, analyzed: Artifact, dataset: Artifact, trai
     fitted, label, data = _open(analyzed, dataset)
     folder = slot.fresh_folder()
     model = build_model(spec, fitted)
+    if changed := changes(spec, trained.folder):
+        raise ShardmillError(
+            f"{changed[0]} since training began, so the weights may not fit. Run again to retrain."
+        )
     assign(model.variables, read_arrays(trained.folder / _VARIABLES))
 
     test_rows = data.num_rows("test") if "test" in data._manifest.splits else 0

@@ -20,6 +20,7 @@ from shardmill.files import atomically
 from shardmill.reading.cells import MISSING, Habits, Unreadable, is_text, matches
 from shardmill.reading.numbers import settle_decimal, to_numbers
 from shardmill.sources.base import match_columns
+from shardmill.sources.images import ImagesSource
 from shardmill.sources.registry import open_source
 from shardmill.spec.arguments import as_source, source_keys
 
@@ -42,7 +43,7 @@ def write_draft(data: str, label: str | None, output: Path) -> str:
     keys |= {key: value for key in ("missing", "decimal") if (value := getattr(habits, key))}
 
     guesses = {name: guess_column(name, cells, habits) for name, cells in sample.columns.items()}
-    if type(source).__name__ == "ImagesSource":
+    if from_folders := isinstance(source, ImagesSource):
         doubts["path"] = "it names the file"
     guesses |= {
         name: Guess({"type": "number" if name in guesses else "keep"}, why, True)
@@ -51,10 +52,12 @@ def write_draft(data: str, label: str | None, output: Path) -> str:
     label_line = "# label: {column: NAME, task: binary}   # without one, a run makes only the shards"
     if label is not None:
         column = match_columns([label], list(sample.columns), data).get(label)
+        if odd := match_columns([label], list(sample.uneven), data).get(label):
+            raise SpecError(f"--label: cannot use column {odd!r}: {sample.uneven[odd]}. Name fewer files.")
         if column is None:
             raise SpecError(f"--label: the data has no column {label!r}. {suggest(label, sample.columns)}")
         del guesses[column]
-        label_line = _label(column, sample.columns[column], habits, guesses)
+        label_line = _label(column, sample.columns[column], habits, guesses, from_folders)
     if all(guess.left_out for guess in guesses.values()):
         reasons = "; ".join(f"{name!r}: {guess.note}" for name, guess in list(guesses.items())[:5])
         raise DataError(f"No column can serve as a feature. {reasons}")
@@ -98,7 +101,7 @@ def _settle_habits(sample: Sample, habits: Habits) -> dict[str, str]:
     return doubts
 
 
-def _label(column: str, cells: pa.Array, habits: Habits, guesses: dict[str, Guess]) -> str:
+def _label(column: str, cells: pa.Array, habits: Habits, guesses: dict[str, Guess], is_class: bool) -> str:
     """The label's line. Leaves out of `guesses` the columns that give it away."""
     try:
         tokens, values = token_codes(cells, habits, as_class=True)
@@ -116,7 +119,7 @@ def _label(column: str, cells: pa.Array, habits: Habits, guesses: dict[str, Gues
         numbers, bad = to_numbers(cells, habits)
     except Unreadable:
         numbers, bad = values, np.ones(1, bool)
-    coded = is_text(cells.type) and matches(cells, r"0\d+").any()
+    coded = is_class or (is_text(cells.type) and matches(cells, r"0\d+").any())
     if (
         len(tokens) > 2
         and bad.mean() < 0.01
