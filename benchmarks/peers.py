@@ -15,24 +15,19 @@ STOCK_SMALL = 200_000  # stock tf.Transform would take half an hour, and most of
 RAY_PYTHON = HERE.parent / ".venv-ray/bin/python"
 
 
-def _ours(rows: int, suffix: str) -> float:
-    return min(run_cold(clicks(rows, 4) / f"{suffix}.yaml")[0].seconds for _ in range(2))
+def _ours(rows: int, suffix: str, keep: bool = False) -> tuple[float, Path]:
+    result, summary = run_cold(clicks(rows, 4) / f"{suffix}.yaml", keep=keep)
+    return result.seconds, Path(summary["dataset"])
 
 
 def _ray(rows: int) -> dict[str, float]:
-    """The better of two runs, like ours. Ray looks for a cluster network, so it is given loopback alone."""
+    """Ray looks for a cluster network, so it is given loopback alone."""
     isolated = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
-    results = []
-    for _ in range(2):
-        shutil.rmtree(WORK / "ray", ignore_errors=True)
-        script = [RAY_PYTHON, HERE / "ray_data.py", clicks(rows, 4), WORK / "ray"]
-        command = [*isolated, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *script]
-        lines = measure(command, env=ENVIRONMENT, memory=False).stdout.splitlines()
-        results.append(json.loads(next(line for line in lines if line.startswith('{"seconds"'))))
-    return {
-        "seconds": min(each["seconds"] for each in results),
-        "rate": max(each["read_rows_per_s"] for each in results),
-    }
+    shutil.rmtree(WORK / "ray", ignore_errors=True)
+    script = [RAY_PYTHON, HERE / "ray_data.py", clicks(rows, 4), WORK / "ray"]
+    command = [*isolated, "sh", "-c", 'ip link set lo up && exec "$@"', "sh", *script]
+    lines = measure(command, env=ENVIRONMENT, memory=False).stdout.splitlines()
+    return json.loads(next(line for line in lines if line.startswith('{"seconds"')))
 
 
 def _stock(rows: int) -> dict[str, float]:
@@ -46,7 +41,7 @@ def _bytes(folder: Path, pattern: str) -> int:
 
 def rows() -> Iterator[Row]:
     stock_small, stock = _stock(STOCK_SMALL), _stock(MILLION)
-    whole = _ours(MILLION, "csv")
+    whole = _ours(MILLION, "csv")[0]
     yield Row(
         "1M rows from CSV, whole run",
         f"{whole:.1f} s",
@@ -55,19 +50,19 @@ def rows() -> Iterator[Row]:
         7,
     )
 
-    ours = (_ours(LARGE, "csv") - whole) / (LARGE / MILLION - 1)
+    ours = (_ours(LARGE, "csv")[0] - whole) / (LARGE / MILLION - 1)
     theirs = (stock["seconds"] - stock_small["seconds"]) / (1 - STOCK_SMALL / MILLION)
     yield Row("Marginal time, CSV", f"{ours:.2f} s", f"stock {theirs:.0f} s", theirs / ours, 30)
 
     ray_small, ray = _ray(MILLION), _ray(LARGE)
-    ours = (_ours(LARGE, "parquet") - _ours(MILLION, "parquet")) / (LARGE / MILLION - 1)
+    small, (large, dataset) = _ours(MILLION, "parquet")[0], _ours(LARGE, "parquet", keep=True)
+    ours = (large - small) / (LARGE / MILLION - 1)
     theirs = (ray["seconds"] - ray_small["seconds"]) / (LARGE / MILLION - 1)
     yield Row("Marginal time, Parquet", f"{ours:.2f} s", f"Ray {theirs:.2f} s", theirs / ours, 1)
 
-    dataset = Path(run_cold(clicks(LARGE, 4) / "parquet.yaml", keep=True)[1]["dataset"])
     read, ray_rate, stock_rate = (
         run_script("read_rates.py", dataset),
-        max(ray["rate"], ray_small["rate"]),
+        max(ray["read_rows_per_s"], ray_small["read_rows_per_s"]),
         stock["read_rows_per_s"],
     )
     for reader, peer, theirs, floor in (
