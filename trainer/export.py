@@ -12,7 +12,7 @@ from shardmill.dataset.tf_input import tensor_dtype
 from shardmill.features.fitted import Fitted
 
 from .outputs import predictions, scores
-from .serving_inputs import load_transform, signature_of
+from .serving_inputs import checked, load_transform, signature_of
 
 
 def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> None:
@@ -23,7 +23,7 @@ def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> No
     @tf.function(input_signature=[signature_of(transform.inputs)])
     def serve(request: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         raw = {name: each.read(name, request) for name, each in transform.inputs.items()}
-        features = _as_stored(transform(raw, _row_count(raw)), fitted.columns)
+        features = _as_stored(transform(*_with_row_count(raw)), fitted.columns)
         return predictions(label, scores(model, label, features))
 
     # The Keras model itself stays out, so that loading needs neither Keras nor the user's code.
@@ -38,7 +38,7 @@ def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> No
     tf.saved_model.save(module, str(target), signatures={"serving_default": serve})
 
 
-def _row_count(raw: Mapping[str, Any]) -> tf.Tensor:
+def _with_row_count(raw: dict[str, Any]) -> tuple[dict[str, Any], tf.Tensor]:
     counts = tf.stack(
         [
             each.nrows() if isinstance(each, tf.RaggedTensor) else tf.shape(each, tf.int64)[0]
@@ -46,10 +46,7 @@ def _row_count(raw: Mapping[str, Any]) -> tf.Tensor:
         ]
     )
     message = f"Every input must have the same number of rows. For {', '.join(raw)} they are"
-    with tf.control_dependencies(
-        [tf.Assert(tf.reduce_all(counts == counts[0]), [message, counts], len(raw))]
-    ):
-        return tf.identity(counts[0])
+    return checked((raw, counts[0]), counts == counts[0], message, counts)
 
 
 def _as_stored(outputs: Mapping[str, Any], columns: Sequence[Column]) -> dict[str, tf.Tensor]:

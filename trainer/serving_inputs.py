@@ -85,7 +85,8 @@ class _FeatureTransform:
             elif feature.type == "number_list" and not feature.padded:
                 lengths = raw[name].row_lengths()
                 whole = (lengths == 0) | (lengths == feature.length)
-                _require(whole, f"{name}_lengths: each must be {feature.length}, or 0 for a missing list")
+                message = f"{name}_lengths: each must be {feature.length}, or 0 for a missing list"
+                raw = {**raw, name: checked(raw[name], whole, message)}
         return self.saved.transform_fn({**raw, **self._unused_inputs(rows)})
 
     def _unused_inputs(self, rows: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -126,9 +127,9 @@ def _as_in_tfx(values: Any, feature: schema_pb2.Feature) -> Any:
     if feature.HasField("shape"):
         shape = [dim.size for dim in feature.shape.dim]
         size = math.prod(shape)
-        _require(lists.row_lengths() == size, f"{feature.name}_lengths: each must be {size}")
+        flat = checked(flat, lists.row_lengths() == size, f"{feature.name}_lengths: each must be {size}")
         if dtype != tf.string:
-            _require(present, f"{feature.name}: the schema requires a value, so it cannot be NaN")
+            flat = checked(flat, present, f"{feature.name}: the schema requires a value, so it cannot be NaN")
         return tf.reshape(tf.cast(flat, dtype), [-1, *shape])
     sparse = tf.ragged.boolean_mask(lists, lists.with_flat_values(present)).to_sparse()
     # At least one wide, so that `tf.sparse.to_dense` gives a column even if the whole batch is missing.
@@ -136,5 +137,7 @@ def _as_in_tfx(values: Any, feature: schema_pb2.Feature) -> Any:
     return tf.SparseTensor(sparse.indices, tf.cast(sparse.values, dtype), shape)
 
 
-def _require(condition: tf.Tensor, message: str) -> None:
-    tf.debugging.Assert(tf.reduce_all(condition), [message])
+def checked(values: Any, condition: tf.Tensor, *message: Any) -> Any:
+    """`values`, tied to the check: otherwise a later step's obscure error could get there first."""
+    with tf.control_dependencies([tf.Assert(tf.reduce_all(condition), message, summarize=-1)]):
+        return tf.nest.map_structure(tf.identity, values, expand_composites=True)
