@@ -1,4 +1,4 @@
-"""Usage: python run.py [peers] [cached] [memory] [training] [shapes]
+"""Usage: python run.py [training] [peers] [cached] [memory] [shapes]
 
 Prints one table. Every ratio is of figures taken in this run, so leave the machine otherwise idle.
 """
@@ -12,7 +12,7 @@ import shapes
 import training
 from bench import clicks, run_cold
 
-SECTIONS = {"peers": peers, "cached": cached, "memory": memory, "training": training, "shapes": shapes}
+SECTIONS = {"training": training, "peers": peers, "cached": cached, "memory": memory, "shapes": shapes}
 
 
 def main(names: list[str]) -> int:

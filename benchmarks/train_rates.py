@@ -19,7 +19,7 @@ import shardmill
 from shardmill.features.fitted import Fitted
 from shardmill.spec.load import load_spec
 
-_TURNS = 4
+_TURNS = 6
 
 
 class _Clock(keras.callbacks.Callback):

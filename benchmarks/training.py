@@ -1,5 +1,6 @@
 """Training speed against the same model fed from memory, the trainer's memory, and mixing of sorted input."""
 
+import contextlib
 import itertools
 import json
 import os
@@ -65,8 +66,9 @@ def _memory_over_epochs(spec: Path) -> Row:
     while process.poll() is None:
         # The trainer writes its first checkpoint when the first epoch ends.
         if any(spec.parent.glob(".shardmill/train/*/checkpoints/*")):
-            workers = (each for each in process.children() if "worker_main" in " ".join(each.cmdline()))
-            sizes += [each.memory_full_info().pss / GIB for each in workers]
+            with contextlib.suppress(psutil.NoSuchProcess):
+                workers = (each for each in process.children() if "worker_main" in " ".join(each.cmdline()))
+                sizes += [each.memory_full_info().pss / GIB for each in workers]
         time.sleep(0.2)
     assert process.returncode == 0
     early, late = max(sizes[: len(sizes) // 4]), max(sizes[-len(sizes) // 4 :])

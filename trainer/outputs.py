@@ -37,7 +37,8 @@ def scores(
 ) -> tf.Tensor:
     """Logits, or a regression's predictions: [batch, classes] for multiclass, and else [batch]."""
     output = model({name: features[name] for name in model.input}, training=training)
-    if label.classes and (operation := last_operation(output)).type in _PROBABILITY_OPS:
+    operation = last_operation(output)
+    if label.classes and operation.type in _PROBABILITY_OPS:
         output = operation.inputs[0]
     shape = [-1, len(label.classes)] if label.task == "multiclass" else [-1]
     return tf.reshape(tf.cast(output, tf.float32), shape)

@@ -20,6 +20,8 @@ from .plan import Plan
 _SGD_MOMENTUM = 0.9
 # Keras's 0.1 swamps the small gradients of a loss that is a mean over the batch.
 _ADAGRAD_START = 1e-3
+# XLA turns the optimizer's dozen passes over each weight into one, and takes seconds to compile.
+_FUSED_FROM_WEIGHTS = 10**6
 
 
 def choose_device() -> str:
@@ -48,6 +50,8 @@ class Stepper:
         self._model, self._label, self._plan, self._seed = model, label, plan, train.seed
         self._optimizer = make_optimizer(train, plan, model)
         self._graph = tf.function(self._steps)
+        fused = model.count_params() >= _FUSED_FROM_WEIGHTS
+        self._update = tf.function(self._apply, jit_compile=True) if fused else self._apply
         self._batches: tf.data.Iterator | None = None
 
     @property
@@ -120,5 +124,8 @@ class Stepper:
         variables = model.trainable_variables
         gradients = tape.gradient(loss, variables, unconnected_gradients=tf.UnconnectedGradients.ZERO)
         # Keras squares a sparse gradient before it adds up repeated ids, and scatters it in no fixed order.
-        self._optimizer.apply([tf.convert_to_tensor(each) for each in gradients], variables)
+        self._update([tf.convert_to_tensor(each) for each in gradients])
         return total
+
+    def _apply(self, gradients: list[tf.Tensor]) -> None:
+        self._optimizer.apply(gradients, self._model.trainable_variables)
