@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from shardmill.errors import DataError, SpecError
 from shardmill.features.fitted import transform_folder
 from shardmill.files import write_json
+from shardmill.fingerprints import Fingerprints, NotHashedYet, Remembered
 from shardmill.hooks import hook_file
 from shardmill.spec.pipeline import STAGES, Spec, Stage
 from shardmill.store import Artifact, Slot, Store
@@ -58,8 +59,11 @@ class Build:
         """A cheap guess. Listing a database is not cheap, so it counts as new only the first time."""
         if any(source.database for source in self.spec.sources):
             return self.store.latest("validate") is None
-        with planning(self.spec, self.store) as plan:
-            return "ingest" in self._forced or not all(task.slot.find() for task in plan.tasks)
+        try:
+            with planning(self.spec, self.store, Remembered(self.store.fingerprints)) as plan:
+                return "ingest" in self._forced or not all(task.slot.find() for task in plan.tasks)
+        except NotHashedYet:
+            return True
 
     def _ensure_one(
         self, stage: Stage, inputs: keys.Inputs, make: Callable[[Slot], None]
@@ -71,8 +75,15 @@ class Build:
         return artifact, bool(made)
 
     def _ingest(self) -> StageResult:
-        with planning(self.spec, self.store) as self._plan:
-            return self._ingest_planned()
+        fingerprints, listed = Fingerprints(self.store.fingerprints), False
+        try:
+            with planning(self.spec, self.store, fingerprints) as self._plan:
+                fingerprints.save()
+                listed = True
+                return self._ingest_planned()
+        finally:
+            if not listed:  # so that a retry goes on hashing where a time-out struck
+                fingerprints.save(listed_all=False)
 
     def _ingest_planned(self) -> StageResult:
         tasks = {task.slot.key: task for task in self._plan.tasks}

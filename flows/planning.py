@@ -38,9 +38,8 @@ def stages_to_run(spec: Spec, until: Stage | None = None) -> tuple[Stage, ...]:
 
 
 @contextmanager
-def planning(spec: Spec, store: Store, remember: bool = True) -> Iterator[IngestPlan]:
+def planning(spec: Spec, store: Store, fingerprints: Fingerprints) -> Iterator[IngestPlan]:
     """The plan's partitions can be read, as they were when listed, until the block ends."""
-    fingerprints = Fingerprints(store.home / "fingerprints.json")
     fields, raw_schema, tasks = spec_fields(spec), None, []
     if spec.transform.preprocessing_fn:
         from shardmill.reading import tfx_schema
@@ -61,8 +60,6 @@ def planning(spec: Spec, store: Store, remember: bool = True) -> Iterator[Ingest
                     partition = with_linked_images(source, partition, fields, fingerprints)
                 slot = store.slot("ingest", keys.ingest(shared, partition))
                 tasks.append(IngestTask(source, partition, reading, slot))
-        if remember:
-            fingerprints.save()
         _check_listed_once(tasks)
         yield IngestPlan(tasks, raw_schema, readings)
 

@@ -1,6 +1,8 @@
 """One run as its user sees it: each stage's attempts, timed, shown and summarized."""
 
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
@@ -10,7 +12,11 @@ from shardmill.spec.pipeline import Stage, StageSpec
 
 from .build import Build, StageResult
 from .display import Display
-from .worker import Worker
+from .worker import Worker, timed_out
+
+
+class _TimedOut(TimeoutError):
+    pass
 
 
 class Session:
@@ -31,7 +37,8 @@ class Session:
         }
         self.display.begin(stage)
         try:
-            result = self.build.run_stage(stage)
+            with self._time_limit(timeout):
+                result = self.build.run_stage(stage)
         except Exception as error:
             if (explained := explain(error)) is error:
                 raise
@@ -41,6 +48,18 @@ class Session:
         record |= {"status": "ran" if result.ran else "cached", **result.counts}
         self.display.end(stage, record, result.detail)
         return result
+
+    @contextmanager
+    def _time_limit(self, seconds: float | None) -> Iterator[None]:
+        """For work in this process, such as hashing a file on a mount that has stopped answering."""
+        from prefect.utilities.timeout import timeout  # Prefect loads only after the worker has started
+
+        try:
+            with timeout(seconds, _TimedOut):
+                yield
+        except _TimedOut:
+            self.worker.stop()
+            raise timed_out() from None
 
 
 # Flow parameters are stored by Prefect, so the live objects travel beside them.

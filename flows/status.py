@@ -6,6 +6,7 @@ from typing import Any
 
 from shardmill.errors import GateError
 from shardmill.files import read_json
+from shardmill.fingerprints import Fingerprints
 from shardmill.spec.pipeline import Spec, Stage
 from shardmill.store import Artifact, Slot, Store, open_artifact
 
@@ -99,7 +100,7 @@ class _Forecast:
         return _worded({key: last.get(key) for key in own}, own) if last else []
 
     def ingest(self) -> list[str]:
-        with planning(self._spec, self._store, remember=False) as self._plan:
+        with planning(self._spec, self._store, Fingerprints(self._store.fingerprints)) as self._plan:
             tasks = self._plan.tasks
         last = read_json(self._store.partitions) or {"partitions": {}, "readings": {}}
         counts: Counter[str] = Counter()

@@ -76,12 +76,16 @@ class Worker:
         while True:
             self.check()
             if self.deadline is not None and time.monotonic() > self.deadline:
-                raise TransientError("The stage ran past its `timeout` and was ended.")
+                raise timed_out()
             if self._connection.poll(_POLL_SECONDS):
                 return self._connection.recv()
             # A process that the user's code forked may hold the pipe open.
             if self._child.process.poll() is not None:
                 raise EOFError
+
+
+def timed_out() -> TransientError:
+    return TransientError("The stage ran past its `timeout` and was ended.")
 
 
 def _died(status: int | None) -> TransientError:

@@ -34,7 +34,7 @@ class Fingerprints:
             before, started = stamp(path), time.time_ns()
             *known_stamp, digest = self._known.get(str(path), [None])
             if tuple(known_stamp) != before:
-                digest = hash_file(path)
+                digest = self._hash(path)
                 if stamp(path) != before:
                     raise changed_while_read(path)
         except (FileNotFoundError, PermissionError) as error:
@@ -43,9 +43,24 @@ class Fingerprints:
             self._used[str(path)] = self._known[str(path)] = [*before, digest]
         return digest, before
 
-    def save(self) -> None:
+    def _hash(self, path: Path) -> str:
+        return hash_file(path)
+
+    def save(self, listed_all: bool = True) -> None:
+        """Files that are gone are forgotten, which only a whole listing can tell."""
         if self._memo:
-            write_json(self._memo, self._used)
+            write_json(self._memo, self._used if listed_all else self._known)
+
+
+class NotHashedYet(Exception):
+    pass
+
+
+class Remembered(Fingerprints):
+    """For a quick look: raises `NotHashedYet` where a file would have to be read."""
+
+    def _hash(self, path: Path) -> str:
+        raise NotHashedYet
 
 
 class StampsOnly(Fingerprints):

@@ -118,6 +118,7 @@ class Store:
         self.scratch = self.home / "scratch"
         self.runs = self.home / "runs"
         self.partitions = self.home / "partitions.json"
+        self.fingerprints = self.home / "fingerprints.json"
         self.lock = self.root / "locks" / "store"  # runs share it, and upkeep holds it alone
         marker = read_json(self.root / _MARKER)
         self.exists = marker is not None

@@ -16,6 +16,7 @@ from pathlib import Path
 from types import CodeType, FrameType, ModuleType
 from typing import Any
 
+from shardmill import user_environment
 from shardmill.files import hash_file, hash_json, read_json, write_json
 from shardmill.spec.pipeline import Spec
 
@@ -139,6 +140,7 @@ def start_watching(folders: list[Path]) -> None:
         sys.modules.pop(name, None)
     old = set(map(str, _watch.folders[1:]))
     _watch.__init__()  # type: ignore[misc]
+    user_environment.start_watching(_watch.sources)
     added = [folder for folder in dict.fromkeys(folders) if str(folder) in old or str(folder) not in sys.path]
     _watch.folders = [Path.cwd(), *added]
     # Last on the path, so that a user's `random.py` cannot replace one that a library needs.
@@ -161,6 +163,7 @@ def record_use(spec: Spec, folder: Path) -> None:
         "packages": {
             each: metadata.version(each) for name in sorted(_watch.imports) for each in owners.get(name, ())
         },
+        "variables": user_environment.used(),
     }
     write_json(folder / RECORD, record, indent=1)
 
@@ -173,4 +176,7 @@ def changes(spec: Spec, folder: Path) -> list[str]:
     for name, version in record["packages"].items():
         if version not in (each.version for each in metadata.distributions(name=name)):
             changed.append(f"the version of {name}")
+    for name, state in record.get("variables", {}).items():
+        if user_environment.state(name) != state:
+            changed.append(f"the environment variable {name}")
     return [f"{name} changed" for name in changed]

@@ -92,7 +92,8 @@ def chaos(folder, env, kills, seed=0):
                 for each in psutil.Process(process.pid).children()
                 if "worker_main" in str(each.cmdline())
             ]
-            (workers[0] if victim == "worker" and workers else process).kill()
+            victim = victim if workers else "run"
+            (workers[0] if victim == "worker" else process).kill()
         process.wait()
         check_published(project)
         assert result_of(run_spec(project, env=env)) == expected

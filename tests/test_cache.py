@@ -284,6 +284,23 @@ def test_what_a_hook_imports_and_reads_is_part_of_the_key(folder):
         run.run_stage("evaluate")
 
 
+def test_a_variable_that_a_hook_reads_is_part_of_the_key_and_stays_secret(folder, monkeypatch):
+    (folder / "net.py").write_text(
+        "import os, keras\n"
+        "def build(inputs, info):\n"
+        "    os.getenv('NET_PASSWORD'), os.environ.get('NET_WIDTH'), os.environ.setdefault('NET_OWN', '1')\n"
+        "    return keras.layers.Dense(1)(keras.layers.Reshape((1,))(inputs['price']))\n"
+    )
+    model = {"model": {"build": "net.py:build"}}
+    monkeypatch.setenv("NET_PASSWORD", "hunter2")
+    trained = build(folder, SPEC | model, "evaluate").artifacts["train"]
+    assert "hunter2" not in (trained.folder / "user_code.json").read_text()
+    monkeypatch.setenv("NET_UNREAD", "1")
+    assert redone(folder, "train", **model) == {}
+    monkeypatch.setenv("NET_WIDTH", "3")
+    assert forecast(folder, **model)["train"] == ["the environment variable NET_WIDTH changed"]
+
+
 def test_finished_shards_outlive_a_failed_attempt(folder, monkeypatch):
     written, write_shard = [], materialize_job.write_shard
 

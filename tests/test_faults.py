@@ -108,6 +108,34 @@ def test_a_time_out_ends_every_process_and_is_retried_as_the_spec_says(tmp_path,
     assert project.pids() and not any(map(is_running, project.pids()))
 
 
+def test_a_time_out_also_ends_the_hashing_of_an_input_that_never_answers(tmp_path, server):
+    make_project(tmp_path)
+    os.mkfifo(tmp_path / "data/stuck.csv")
+    done = run_spec(tmp_path, "--set", "stages.ingest={timeout: 1s, retries: 1}", env=server)
+    assert (done.returncode, done.statuses, done.stderr.count("Trying again")) == (1, {"ingest": "failed"}, 1)
+    assert "timeout" in done.summary["error"]
+
+
+def test_a_loss_that_turns_nan_publishes_nothing(tmp_path, server):
+    make_project(tmp_path)
+    done = run_spec(tmp_path, "--set", "train={optimizer: sgd, learning_rate: 1e30}", env=server)
+    assert (done.returncode, done.statuses["train"]) == (1, "failed") and "NaN" in done.summary["error"]
+    assert "Trying again" not in done.stderr and not list(tmp_path.glob(".shardmill/specs/*/models/*"))
+
+
+@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
+def test_the_temporary_server_ends_with_the_run(tmp_path, prefect_home, server, how):
+    project = Project(tmp_path, prefect_home, "hang()")
+    with project.started() as process:
+        wait_for(project.pids, process)
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert any("server_main" in str(each.cmdline()) for each in family)
+        process.send_signal(getattr(signal, how))
+        process.communicate(timeout=120)
+    wait_for(lambda: not any(is_running(each.pid) for each in family))
+    assert "Traceback" not in (tmp_path / "stderr").read_text()
+
+
 def cancel_in_prefect(server):
     with httpx.Client(base_url=server["PREFECT_API_URL"], trust_env=False) as api:
         (run,) = api.post("/flow_runs/filter", json={"sort": "START_TIME_DESC", "limit": 1}).json()
