@@ -13,9 +13,9 @@ from shardmill.spec.features import AnyFeature, Image, Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
 from shardmill.store import Artifact, Slot, describe_folder
+from shardmill.tallies import merge_kept, sum_counts
 from shardmill.user_code import record_use
 
-from .ingest import merge_kept, sum_counts
 from .runner import map_in_beam, scratch_folder
 
 # Each task opens every partial file once, and holds the counts of all its features together.

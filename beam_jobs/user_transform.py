@@ -28,9 +28,10 @@ from shardmill.spec.features import LabelSpec
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
 from shardmill.store import Artifact
+from shardmill.tallies import sum_counts
 
 from .chunks import read_chunk
-from .ingest import count_classes, sum_counts
+from .piece_writer import count_classes
 from .runner import beam_job, map_in_beam
 from .user_outputs import as_examples, example_reader, flat_values, load_graph, op_message, single_values
 

@@ -9,7 +9,7 @@ from shardmill.locks import holding
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Slot, Store
 
-_PER_PARTITION = ("ingest", "shards")
+_PER_PARTITION = ("ingest", "cut", "shards")
 
 
 def spoilage(spec: Spec, slot: Slot, artifact: Artifact | None) -> list[str]:
@@ -34,7 +34,7 @@ class Cache:
             return [], set()
         kind = slots[0].kind
         # Before the work, so that `gc` keeps what an interrupted run had got done.
-        self._used[kind] = list(unique)
+        self._used[kind] = list(dict.fromkeys([*self._used.get(kind, ()), *unique]))
         write_json(self._store.runs / f"{self.run_name}.json", self._used)
         force = force and kind not in self._cleared  # a retry keeps what the forced attempt finished
         found = {key: None if force else self._usable(slot) for key, slot in unique.items()}

@@ -55,6 +55,17 @@ def _parser() -> argparse.ArgumentParser:
     status = command(_status, "say what a run would redo, and why")
     status.add_argument("--json", action="store_true", help="print the answer as JSON")
 
+    command(_schedule, "serve the spec as a Prefect deployment, on its cron")
+
+    ui = command(_ui, "start the Prefect server and its UI, with the runs made so far", with_spec=False)
+    ui.add_argument("--host", default="127.0.0.1", help="any but loopback needs an auth string (127.0.0.1)")
+    ui.add_argument("--port", type=int, default=4200, help="(4200)")
+
+    command(_report, "open the last run's report")
+
+    rollback = command(_rollback, "publish an earlier model again")
+    rollback.add_argument("--to", type=int, metavar="N", help="this version, not the one before")
+
     command(_verify, "check every checksum in a spec's store")
 
     gc = command(_gc, "free what no kept run needs")
@@ -106,6 +117,30 @@ def _status(options: argparse.Namespace, _: Display) -> None:
         print(json.dumps(answer))
     else:
         Display(stderr=False).forecast(answer["stages"])
+
+
+def _schedule(options: argparse.Namespace, display: Display) -> None:
+    from .scheduling import serve_schedule
+
+    serve_schedule(Path(options.spec), _overrides(options), display)
+
+
+def _ui(options: argparse.Namespace, display: Display) -> None:
+    from .ui_server import serve_ui
+
+    serve_ui(options.host, options.port, display)
+
+
+def _report(options: argparse.Namespace, _: Display) -> None:
+    from .report.files import open_latest
+
+    print(open_latest(_spec(options)))
+
+
+def _rollback(options: argparse.Namespace, display: Display) -> None:
+    from .rollback import roll_back
+
+    display.finish(roll_back(_spec(options), options.to))
 
 
 def _verify(options: argparse.Namespace, display: Display) -> None:

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import asdict
 from importlib import metadata
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardmill.files import hash_file, hash_json
 from shardmill.hooks import hook_file
@@ -14,12 +14,15 @@ from shardmill.spec.base import Section
 from shardmill.spec.pipeline import Spec, Stage
 from shardmill.store import Artifact
 
+if TYPE_CHECKING:
+    from .partitions import Ingested
+
 Inputs = dict[str, Any]
 
 # Raise a stage's number whenever a change to our code can change what it makes.
 _CODE = {
     "ingest": (
-        1,
+        2,
         "pyarrow",
         "pandas",
         "duckdb",
@@ -28,12 +31,12 @@ _CODE = {
         "pillow",
         "tensorflow",
     ),
-    "validate": (1,),
+    "validate": (2,),
     "analyze": (1, "numpy", "tensorflow", "tensorflow-transform"),
     "shards": (1, "numpy", "tfx-bsl"),
     "materialize": (1,),
-    "train": (1, "keras", "tensorflow"),
-    "evaluate": (1, "keras", "tensorflow"),
+    "train": (2, "keras", "tensorflow"),
+    "evaluate": (2, "keras", "tensorflow"),
 }
 
 
@@ -43,7 +46,7 @@ def _code(stage: str) -> dict[str, Any]:
     return {"shardmill": version, **{name: metadata.version(name) for name in map(str, libraries)}}
 
 
-def _section(section: Section | None, *left_out: str) -> Any:
+def section(section: Section | None, *left_out: str) -> Any:
     """Without keys at their defaults, so that a new key in a later version changes nothing."""
     return section and section.model_dump(
         mode="json", by_alias=True, exclude_defaults=True, exclude=set(left_out)
@@ -62,7 +65,9 @@ def reading_inputs(source: Source, reading: Reading) -> Inputs:
     return {
         "code": _code("ingest"),
         "reader": type(source).__name__,
-        "source": _section(source.spec, "path", "format", "arrays", "database", "split", "constants"),
+        "source": section(
+            source.spec, "path", "format", "arrays", "database", "split", "constants", "window", "window_by"
+        ),
         "features": fields,
         "split": {key: value for key, value in asdict(reading).items() if key != "fields" and value},
     }
@@ -70,6 +75,10 @@ def reading_inputs(source: Source, reading: Reading) -> Inputs:
 
 def ingest(reading_hash: str, partition: Partition) -> Inputs:
     return {"reading": reading_hash, "content": partition.fingerprint, "values": partition.values}
+
+
+def cut(ingested: Artifact, bounds: Sequence[float]) -> Inputs:
+    return {"data": ingested.digest, "bounds": list(bounds)}
 
 
 def _digests(artifacts: Sequence[Artifact]) -> str:
@@ -80,30 +89,30 @@ def own_inputs(spec: Spec, stage: Stage, raw_schema: str | None = None) -> Input
     """The part that does not come from an earlier stage."""
     match stage:
         case "validate":
-            return {"code": _code(stage), "checks": _section(spec.checks)}
+            return {"code": _code(stage), "checks": section(spec.checks)}
         case "analyze":
             hook = _hook(spec, spec.transform.preprocessing_fn)
             return {
                 "code": _code(stage),
-                "features": {name: _section(feature, "column") for name, feature in spec.features.items()},
+                "features": {name: section(feature, "column") for name, feature in spec.features.items()},
                 "order": list(spec.features),
-                "label": _section(spec.label),
+                "label": section(spec.label),
                 "transform": {"preprocessing_fn": hook, "schema": raw_schema and hash_json(raw_schema)},
             }
         case "materialize":
-            return {"code": _code("shards"), "dataset": _section(spec.dataset)}
+            return {"code": _code("shards"), "dataset": section(spec.dataset)}
         case "train":
-            model = {**_section(spec.model), "build": _hook(spec, spec.model.build)}
-            return {"code": _code(stage), "model": model, "train": _section(spec.train, "checkpoint_every")}
+            model = {**section(spec.model), "build": _hook(spec, spec.model.build)}
+            return {"code": _code(stage), "model": model, "train": section(spec.train, "checkpoint_every")}
     return {}
 
 
-def validate(spec: Spec, partitions: Sequence[tuple[str, Artifact]]) -> Inputs:
+def validate(spec: Spec, partitions: Sequence["Ingested"]) -> Inputs:
     return {
         **own_inputs(spec, "validate"),
-        "data": _digests([artifact for _, artifact in partitions]),
+        "data": _digests([each.used for each in partitions]),
         # The rejects file names them; other partitions may move freely.
-        "partitions with rejects": [name for name, artifact in partitions if artifact.info["rejects"]],
+        "partitions with rejects": [each.name for each in partitions if each.whole.info["rejects"]],
     }
 
 

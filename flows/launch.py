@@ -16,6 +16,7 @@ from shardmill.spec.pipeline import STAGES, Stage
 from shardmill.store import Store
 
 from .build import Build
+from .data_stages import expects_new_data
 from .display import Display
 from .processes import QUIET_ENVIRONMENT
 from .session import Session, current_session
@@ -109,7 +110,7 @@ def open_log(store: Store, name: str) -> IO[str]:
 def _warm_up(build: Build, worker: Worker) -> None:
     """Have the worker load its libraries while Prefect loads. Any error will come again inside the flow."""
     with contextlib.suppress(ShardmillError):
-        if build.expects_new_data():
+        if expects_new_data(build):
             worker.start(
                 [f"{BEAM}.ingest", *([f"{BEAM}.preprocessing"] if "analyze" in build.stages else [])]
             )

@@ -8,6 +8,7 @@ from shardmill.errors import DataError, SpecError
 from shardmill.files import hash_json
 from shardmill.fingerprints import Fingerprints
 from shardmill.reading.fields import plan_reading, spec_fields
+from shardmill.reading.row_times import time_fields
 from shardmill.sources.registry import open_source
 from shardmill.spec.pipeline import STAGES, Spec, Stage
 from shardmill.store import Store
@@ -49,7 +50,7 @@ def planning(spec: Spec, store: Store, fingerprints: Fingerprints) -> Iterator[I
     readings = {}
     with ExitStack() as sources:
         for source_spec in spec.sources:
-            reading = plan_reading(spec, fields, source_spec.split)
+            reading = plan_reading(spec, fields + time_fields(spec, source_spec), source_spec.split)
             source = sources.enter_context(closing(open_source(source_spec, spec.folder, reading.columns)))
             inputs = keys.reading_inputs(source, reading)
             readings[shared := hash_json(inputs)] = inputs

@@ -24,7 +24,17 @@ from .launch import open_log
 from .publishing import Published
 from .worker import Worker
 
-_ORIGIN_KEYS = {"path", "arrays", "database", "table", "query", "partition_by", "split"}
+_ORIGIN_KEYS = {
+    "path",
+    "arrays",
+    "database",
+    "table",
+    "query",
+    "partition_by",
+    "split",
+    "window",
+    "window_by",
+}
 
 
 def predict(spec: Spec, data: str, output: Path) -> str:

@@ -10,7 +10,8 @@ from uuid import UUID
 from shardmill.errors import explain
 from shardmill.spec.pipeline import Stage, StageSpec
 
-from .build import Build, StageResult
+from .build import Build
+from .context import StageResult
 from .display import Display
 from .worker import Worker, timed_out
 

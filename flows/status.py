@@ -11,8 +11,10 @@ from shardmill.spec.pipeline import Spec, Stage
 from shardmill.store import Artifact, Slot, Store, open_artifact
 
 from . import keys
+from .baseline import Baseline
 from .cache import spoilage
 from .display import plural
+from .partitions import Ingested, place_in_time
 from .planning import IngestPlan, planning, stages_to_run
 from .publishing import Published, check_gate
 
@@ -25,6 +27,7 @@ _WORDING = {
     "weights": "the trained model",
     "order": "the order of features",
 }
+_BOOKKEEPING = ("baseline", "names")
 
 
 def status(spec: Spec) -> dict[str, Any]:
@@ -32,6 +35,9 @@ def status(spec: Spec) -> dict[str, Any]:
     blocker: Stage | None = None
     for stage in stages_to_run(spec):
         reasons = forecast.own_changes(stage) if blocker else getattr(forecast, stage)()
+        if blocker == "ingest" and stage == "analyze" and not reasons and forecast.keeps_transform:
+            stages[stage] = {"status": "cached", "reasons": []}
+            continue
         if blocker and not reasons:
             reasons = [f"follows {blocker}"]
         stages[stage] = {"status": "would_run" if reasons else "cached", "reasons": reasons}
@@ -62,6 +68,7 @@ def _worded(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
         if path.startswith("code.")
         else _WORDING.get(path, path)
         for path in differences(old, new)
+        if path not in _BOOKKEEPING
     )
     return [f"{name} changed" for name in names]
 
@@ -72,10 +79,17 @@ class _Forecast:
     def __init__(self, spec: Spec) -> None:
         self._spec, self._store = spec, Store(spec)
         self._plan = IngestPlan([], None, {})
-        self._ingested: list[Artifact] = []
+        self._partitions: list[Ingested] = []
+        self._baseline = Baseline(spec, self._store)
         self.found: dict[str, Artifact] = {}
         self._noun = "partition" if any(source.database for source in spec.sources) else "file"
         self._gone = 0
+
+    @property
+    def keeps_transform(self) -> bool:
+        """Whatever the new data turns out to be."""
+        never = self._spec.transform.refit == "never"
+        return never and isinstance(self._baseline.kept_transform(self._plan.raw_schema), Artifact)
 
     def _last(self, kind: str) -> dict[str, Any] | None:
         folder = self._store.latest(kind)
@@ -104,7 +118,7 @@ class _Forecast:
             tasks = self._plan.tasks
         last = read_json(self._store.partitions) or {"partitions": {}, "readings": {}}
         counts: Counter[str] = Counter()
-        reasons = []
+        reasons, artifacts = [], []
         for task in tasks:
             artifact, before, now = (
                 task.slot.find(),
@@ -113,7 +127,7 @@ class _Forecast:
             )
             if artifact:
                 reasons += artifact.damage()
-                self._ingested.append(artifact)
+                artifacts.append(artifact)
             elif before is None:
                 counts["new"] += 1
             elif before["reading"] != now["reading"]:
@@ -121,22 +135,31 @@ class _Forecast:
             else:
                 counts["changed" if before != now else "unfinished"] += 1
         self._gone = len(last["partitions"].keys() - {task.partition.name for task in tasks})
+        if len(artifacts) == len(tasks):
+            reasons += self._cuts(artifacts)
         return [
             *(plural(count, f"{kind} {self._noun}") for kind, count in counts.items()),
             *dict.fromkeys(reasons),
         ]
 
+    def _cuts(self, artifacts: Sequence[Artifact]) -> list[str]:
+        reasons = []
+        for task, whole, cut in place_in_time(self._spec, self._store, self._plan.tasks, artifacts):
+            if used := cut.slot.find() if cut else whole:
+                self._partitions.append(Ingested(task, whole, used))
+                reasons += used.damage() if cut else []
+            else:
+                reasons.append("a window or the time split has moved")
+        return reasons
+
     def validate(self) -> list[str]:
-        named = [
-            (task.partition.name, each) for task, each in zip(self._plan.tasks, self._ingested, strict=True)
-        ]
-        return self._with_removals(
-            self._reasons(self._store.slot("validate", keys.validate(self._spec, named)))
-        )
+        return self._with_removals(self._reasons(self._baseline.validate_slot(self._partitions)))
 
     def analyze(self) -> list[str]:
-        inputs = keys.analyze(self._spec, self._ingested, self._plan.raw_schema)
-        return self._with_removals(self._reasons(self._store.slot("analyze", inputs)))
+        verdict = self.found.get("validate")
+        slot, refit = self._baseline.analyze_slot(self._partitions, self._plan.raw_schema, verdict)
+        reasons = self._with_removals(self._reasons(slot))
+        return [*reasons, f"it is fitted again: {refit}"] if reasons and refit else reasons
 
     def _with_removals(self, reasons: Sequence[str]) -> list[str]:
         removed = plural(self._gone, f"removed {self._noun}")
@@ -144,12 +167,12 @@ class _Forecast:
 
     def materialize(self) -> list[str]:
         analyzed, shards, reasons = self.found["analyze"], [], []
-        for each in self._ingested:
-            slot = self._store.slot("shards", keys.shards(self._spec, each, analyzed))
+        for each in self._partitions:
+            slot = self._store.slot("shards", keys.shards(self._spec, each.used, analyzed))
             if artifact := slot.find():
                 shards.append(artifact)
                 reasons += artifact.damage()
-        if missing := len(self._ingested) - len(shards):
+        if missing := len(self._partitions) - len(shards):
             return self.own_changes("materialize") or [f"{plural(missing, 'partition')} without shards"]
         slot = self._store.slot("materialize", keys.materialize(shards))
         if dataset := slot.find():

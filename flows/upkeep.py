@@ -67,6 +67,9 @@ def collect_garbage(spec: Spec, keep: int, dry_run: bool) -> str:
             kept = {*runs[-keep:], *[run for run in runs if "materialize" in records[run]][-1:]}
             needed |= {(kind, key) for run in kept for kind, used in records[run].items() for key in used}
             needed |= set((read_json(home / "latest.json") or {}).items())
+            accepted = read_json(home / "accepted.json") or {}
+            needed |= {("analyze", accepted.get("analyze"))}
+            needed |= {("validate", accepted.get(role)) for role in ("validate", "fitted_on")}
             doomed += [
                 path for run in runs if run not in kept for path in (run, home / "logs" / f"{run.stem}.log")
             ]

@@ -1,7 +1,6 @@
 """Validate: account for every row, gather the rejected ones, and say whether the data may go on."""
 
 import json
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,27 +8,23 @@ from shardmill.sources.base import too_many_rejected
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Slot
 
+from .partitions import Ingested, count_rows
+
 REJECTS = "rejected.jsonl"
 
 
-def count_rows(artifacts: Sequence[Artifact]) -> dict[str, int]:
-    total = Counter({"read": 0, "train": 0, "eval": 0, "test": 0, "rejected": 0, "unlabelled": 0})
-    for artifact in artifacts:
-        total.update(artifact.info["rows"])
-    return dict(total)
-
-
-def validate(spec: Spec, slot: Slot, partitions: Sequence[tuple[str, Artifact]]) -> None:
+def validate(spec: Spec, slot: Slot, partitions: Sequence[Ingested], baseline: Artifact | None) -> None:
+    """`baseline` is this stage's artifact in the last accepted build."""
     folder = slot.fresh_folder()
     with (folder / REJECTS).open("w", encoding="utf-8") as file:
-        for name, artifact in partitions:
+        for partition in partitions:
             file.writelines(
-                json.dumps({"partition": name, **each}, ensure_ascii=False) + "\n"
-                for each in _rejects(artifact)
+                json.dumps({"partition": partition.name, **each}, ensure_ascii=False) + "\n"
+                for each in _rejects(partition.whole)
             )
-    refusals = [_too_many(spec, name, artifact) for name, artifact in partitions]
-    rows = count_rows([artifact for _, artifact in partitions])
-    slot.commit({"refusal": _joined([each for each in refusals if each]) or _nothing_to_fit(rows)})
+    refusals = [_too_many(spec, each.name, each.whole) for each in partitions]
+    refusal = _joined([each for each in refusals if each]) or _nothing_to_fit(count_rows(partitions))
+    slot.commit({"refusal": refusal, "findings": []})
 
 
 def _rejects(artifact: Artifact) -> Iterator[dict[str, Any]]:

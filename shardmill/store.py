@@ -11,7 +11,7 @@ from shardmill.spec.pipeline import Spec
 
 FORMAT_VERSION = 1
 RECORD = "artifact.json"
-KINDS = ("ingest", "validate", "analyze", "shards", "materialize", "train", "evaluate")
+KINDS = ("ingest", "cut", "validate", "analyze", "shards", "materialize", "train", "evaluate", "compare")
 _MARKER = "store.json"
 
 
@@ -119,6 +119,7 @@ class Store:
         self.runs = self.home / "runs"
         self.partitions = self.home / "partitions.json"
         self.fingerprints = self.home / "fingerprints.json"
+        self.accepted = self.home / "accepted.json"
         self.lock = self.root / "locks" / "store"  # runs share it, and upkeep holds it alone
         marker = read_json(self.root / _MARKER)
         self.exists = marker is not None

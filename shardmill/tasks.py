@@ -17,6 +17,16 @@ class IngestTask:
 
 
 @dataclass(frozen=True)
+class CutTask:
+    """A row later than `bounds[n]` is in `SPLITS[n]` or a later split. One later than none is dropped."""
+
+    ingested: Artifact
+    reading: Reading
+    bounds: tuple[float, float, float]
+    slot: Slot
+
+
+@dataclass(frozen=True)
 class MaterializeTask:
     ingested: Artifact
     slot: Slot

@@ -11,8 +11,8 @@ import pytest
 from building import build
 from commands import shardmill as command
 from commands import write_part
-from shardmill._beam_jobs import ingest as ingest_job
 from shardmill._beam_jobs import materialize as materialize_job
+from shardmill._beam_jobs import piece_writer
 from shardmill._flows import keys, upkeep
 from shardmill._flows.status import status
 
@@ -141,10 +141,10 @@ def test_another_library_version_is_a_miss(folder, monkeypatch):
 
 def test_an_input_that_changes_while_it_is_read_is_not_recorded(folder, monkeypatch):
     write_part(part(folder, 12), 12, rows=50)
-    write_chunk = ingest_job.write_chunk
+    write_chunk = piece_writer.write_chunk
     with monkeypatch.context() as patch:
         patch.setattr(
-            ingest_job, "write_chunk", lambda *a: write_chunk(*a) or write_part(part(folder, 12), 13)
+            piece_writer, "write_chunk", lambda *a: write_chunk(*a) or write_part(part(folder, 12), 13)
         )
         with pytest.raises(TransientError, match="changed while it was being read"):
             redone(folder, "ingest")
@@ -155,7 +155,7 @@ def test_an_input_that_changes_while_it_is_read_is_not_recorded(folder, monkeypa
 def test_finished_partitions_outlive_a_failed_attempt(folder, monkeypatch):
     for month in (12, 13, 14):
         write_part(part(folder, month), month, rows=50)
-    read, write_chunk = [], ingest_job.write_chunk
+    read, write_chunk = [], piece_writer.write_chunk
 
     def failing_once(path, *arguments):
         read.append(path.parent)
@@ -163,7 +163,7 @@ def test_finished_partitions_outlive_a_failed_attempt(folder, monkeypatch):
             raise ConnectionError("the disk went away")
         write_chunk(path, *arguments)
 
-    monkeypatch.setattr(ingest_job, "write_chunk", failing_once)
+    monkeypatch.setattr(piece_writer, "write_chunk", failing_once)
     with pytest.raises(TransientError, match="the disk went away"):
         redone(folder, "ingest", runner={"workers": 1})
     assert build(folder, SPEC, "ingest").summary["rows"]["read"] == 750

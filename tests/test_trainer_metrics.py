@@ -7,7 +7,7 @@ from sklearn import metrics as reference
 
 from shardmill.errors import SpecError
 from shardmill.features.fitted import FittedLabel
-from shardmill.spec.pipeline import TrainSpec
+from shardmill.spec.training import TrainSpec
 
 BINARY = FittedLabel(task="binary", classes=("no", "yes"))
 MULTICLASS = FittedLabel(task="multiclass", classes=("a", "b", "c"))

@@ -14,7 +14,7 @@ from shardmill import progress
 from shardmill.dataset.reader import Dataset
 from shardmill.errors import ShardmillError
 from shardmill.features.fitted import FittedLabel
-from shardmill.spec.pipeline import TrainSpec
+from shardmill.spec.training import TrainSpec
 
 from .checkpoints import Checkpoints, assign, values_of
 from .plan import Plan

@@ -9,7 +9,8 @@ from keras import layers, ops
 
 from shardmill.dataset.columns import Column
 from shardmill.features.fitted import Fitted
-from shardmill.spec.pipeline import ModelSpec, Spec
+from shardmill.spec.pipeline import Spec
+from shardmill.spec.training import ModelSpec
 
 from .outputs import in_label_units, output_width
 from .user_model import build_user_model

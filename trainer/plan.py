@@ -7,7 +7,8 @@ import numpy as np
 
 from shardmill.dataset.reader import Dataset
 from shardmill.errors import DataError, SpecError, suggest
-from shardmill.spec.pipeline import Spec, TrainSpec
+from shardmill.spec.pipeline import Spec
+from shardmill.spec.training import TrainSpec
 
 _DEFAULT_EPOCHS = 10
 _STEPS_PER_EPOCH = 100

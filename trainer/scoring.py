@@ -1,7 +1,7 @@
 """Stream a split through a model."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import keras
 import numpy as np
@@ -40,9 +40,8 @@ class Scorer:
             return batches
         return self._held.setdefault(split, list(batches))
 
-    def tally(self, split: str, share_per_row: float = 0.0) -> Tally:
-        """Reports progress if the rows make up some share of the stage."""
-        tally = make_tally(self._label)
+    def scored(self, split: str) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
+        """Each batch of the split, in order, with its logits or a regression's predictions."""
         for batch in self._batches(split):
             scored = self._scores({name: batch[name] for name in self._signature}).numpy()
             if not np.isfinite(scored).all():
@@ -50,6 +49,12 @@ class Scorer:
                     f"The model gives NaN or infinity for some {split} rows. Lower `train.learning_rate`, "
                     "and check that no input is left unscaled or NaN."
                 )
+            yield batch, scored
+
+    def tally(self, split: str, share_per_row: float = 0.0) -> Tally:
+        """Reports progress if the rows make up some share of the stage."""
+        tally = make_tally(self._label)
+        for batch, scored in self.scored(split):
             tally.add(batch["label"], scored, batch.get("weight"))
             if share_per_row:
                 progress.emit(progress.Advance(len(scored), len(scored) * share_per_row))

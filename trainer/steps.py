@@ -12,7 +12,7 @@ from shardmill.dataset.reader import Dataset
 from shardmill.dataset.tf_input import input_fn
 from shardmill.errors import ShardmillError
 from shardmill.features.fitted import FittedLabel
-from shardmill.spec.pipeline import TrainSpec
+from shardmill.spec.training import TrainSpec
 
 from .outputs import row_losses, scores
 from .plan import Plan

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.dataset.columns import Column
+from shardmill.errors import DataError, shown
 from shardmill.features.fitted import (
     CYCLES,
     FIRST_TOKEN_ID,
@@ -159,8 +160,16 @@ def _labels(cells: pa.Array, label: FittedLabel) -> np.ndarray:
         if label.positive
         else {name: n for n, name in enumerate(label.classes)}
     )
-    entries = np.array([ids.get(class_name(token), 0) for token in cells.dictionary.to_pylist()], np.int32)
-    return entries.take(cells.indices.to_numpy())
+    names, positions = list(map(class_name, cells.dictionary.to_pylist())), cells.indices.to_numpy()
+    labels = np.array([ids.get(name, 0 if label.positive else -1) for name in names], np.int32).take(
+        positions
+    )
+    if labels.min(initial=0) < 0:
+        raise DataError(
+            f"The label has a new class, {shown(names[positions[labels.argmin()]])}, that the kept transform "
+            "does not know. Refit it with `--force analyze`."
+        )
+    return labels
 
 
 def _kept(cells: pa.Array, column: Column) -> dict[str, np.ndarray]:

@@ -12,6 +12,8 @@ from shardmill.spec import features
 from shardmill.spec.pipeline import Spec
 
 Kind = Literal["number", "integer", "token", "timestamp", "text", "image", "keep"]
+# The field by which windows and time splits place a row. No feature can have this name.
+TIME = "@time"
 
 
 @dataclass(frozen=True)
@@ -87,8 +89,9 @@ def plan_reading(spec: Spec, fields: list[Field], named_split: str | None) -> Re
     optional = ("label", "weight") if spec.transform.preprocessing_fn else ()
     ordered = tuple(sorted(fields, key=lambda field: field.name))
     split = spec.split
-    if named_split:
-        return Reading(ordered, named_split, optional=optional)
+    # A split by time moves every night, so it is made later, from the ingested rows.
+    if named_split or split.by:
+        return Reading(ordered, named_split or "train", optional=optional)
     # A source that is named as eval or test replaces that split's default share.
     named = {source.split for source in spec.sources}
     eval_share = 0.0 if "eval" in named and "eval" not in split.model_fields_set else split.eval

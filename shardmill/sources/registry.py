@@ -19,7 +19,17 @@ _READERS = {
     "postgres": "PostgresSource",
     "tfrecord": "TfRecordSource",
 }
-_COMMON_OPTIONS = {"path", "format", "split", "constants", "missing", "trim", "decimal"}
+_COMMON_OPTIONS = {
+    "path",
+    "format",
+    "split",
+    "constants",
+    "window",
+    "window_by",
+    "missing",
+    "trim",
+    "decimal",
+}
 
 
 def open_source(spec: SourceSpec, folder: Path, wanted: Sequence[str] = ()) -> Source:

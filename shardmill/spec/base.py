@@ -54,6 +54,13 @@ def _as_seconds(value: Any) -> Any:
     return float(match[1]) * _SECONDS[match[2] or "s"]
 
 
+def as_period(value: Any) -> float:
+    """Of data, where a bare number could as well mean days as seconds."""
+    if not isinstance(value, str) or not re.fullmatch(r"\d+(\.\d+)? ?[smhd]", value):
+        raise ValueError("write a length of time with its unit, such as 6h or 30d")
+    return _as_seconds(value)
+
+
 def _check_hook(value: str) -> str:
     if not re.fullmatch(r".+\.py:\w+", value):
         raise ValueError("write FILE.py:FUNCTION")
@@ -64,6 +71,7 @@ OneOrMany = BeforeValidator(_as_list)
 Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[list[Text], OneOrMany]
 Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)]
+Period = Annotated[float, BeforeValidator(as_period), Field(gt=0)]
 Bytes = Annotated[ByteSize, Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Hook = Annotated[str, AfterValidator(_check_hook)]

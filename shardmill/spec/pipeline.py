@@ -9,17 +9,21 @@ from pydantic import (
     Field,
     NonNegativeFloat,
     NonNegativeInt,
-    PositiveFloat,
     PositiveInt,
     PrivateAttr,
     field_validator,
     model_validator,
 )
 
+from shardmill.errors import suggest
 from shardmill.limits import MIB
-from shardmill.spec.base import Bytes, Hook, OneOrMany, Seconds, Section, Share, Text
+from shardmill.spec.base import Bytes, Hook, OneOrMany, Seconds, Section, Text, Texts
+from shardmill.spec.checks import ChecksSpec
 from shardmill.spec.features import Feature, Image, Keep, LabelSpec
+from shardmill.spec.runner import RunnerSpec
+from shardmill.spec.schedule import ScheduleSpec
 from shardmill.spec.sources import SourceSpec, SplitSpec
+from shardmill.spec.training import ModelSpec, TrainSpec
 
 Stage = Literal["ingest", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
 STAGES: tuple[Stage, ...] = get_args(Stage)
@@ -38,7 +42,7 @@ _COMPANIONS = {
 
 
 class TransformSpec(Section):
-    refit: Literal["always"] = "always"
+    refit: Literal["always", "on_drift", "never"] = "always"
     preprocessing_fn: Hook | None = None
     schema_file: str | None = Field(default=None, alias="schema")
 
@@ -56,53 +60,16 @@ class DatasetSpec(Section):
         return self
 
 
-class ModelSpec(Section):
-    type: Literal["mlp", "linear", "cnn"] | None = None
-    build: Hook | None = None
-    hidden: Annotated[list[PositiveInt], OneOrMany] | None = None
-    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
-
-    @model_validator(mode="after")
-    def _one_model(self) -> Self:
-        if self.build and self.model_fields_set != {"build"}:
-            raise ValueError("`build` makes the whole model, so it takes no other key")
-        if self.type == "linear" and (self.hidden or self.dropout):
-            raise ValueError("a linear model has no `hidden` layers or `dropout`")
-        return self
-
-
-class TrainSpec(Section):
-    epochs: PositiveInt | None = None
-    steps: PositiveInt | None = None
-    batch_size: PositiveInt | None = None
-    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "sgd"] = "adam"
-    learning_rate: PositiveFloat | None = None
-    class_weight: Literal["balanced"] | dict[Text, NonNegativeFloat] | None = None
-    patience: PositiveInt | None = 3
-    checkpoint_every: PositiveInt | None = None
-    profile: bool = False
-
-    @model_validator(mode="after")
-    def _one_length(self) -> Self:
-        if self.epochs and self.steps:
-            raise ValueError("give `epochs` or `steps`, not both (set the other to null)")
-        return self
-
-
-class ChecksSpec(Section):
-    max_rejected: Share = 0.01
-
-
 class GateRule(Section):
     metric: str
     min: float | None = None
     max: float | None = None
+    max_worse: NonNegativeFloat | None = None
 
     @model_validator(mode="after")
     def _has_bound(self) -> Self:
-        if self.min is None and self.max is None:
-            raise ValueError("give `min` or `max`")
+        if self.min is None and self.max is None and self.max_worse is None:
+            raise ValueError("give `min`, `max` or `max_worse`")
         return self
 
 
@@ -111,9 +78,8 @@ class StageSpec(Section):
     timeout: Seconds | None = None
 
 
-class RunnerSpec(Section):
-    type: Literal["direct"] = "direct"
-    workers: Literal["auto"] | PositiveInt = "auto"
+class ReportSpec(Section):
+    slices: Texts = Field(default_factory=list)
 
 
 class Spec(Section):
@@ -133,6 +99,8 @@ class Spec(Section):
     runner: RunnerSpec = Field(default_factory=RunnerSpec)
     memory: Literal["auto"] | Bytes = "auto"
     until: Stage | None = None
+    schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
+    report: ReportSpec = Field(default_factory=ReportSpec)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
 
@@ -203,6 +171,16 @@ class Spec(Section):
     def _cnn_has_an_image(self) -> Self:
         if self.model.type == "cnn" and not self.images:
             raise ValueError("model: a cnn needs a feature of type `image`. Add one, or use `type: mlp`")
+        return self
+
+    @model_validator(mode="after")
+    def _names_features(self) -> Self:
+        if not self.transform.preprocessing_fn:  # whose outputs are known only once it has run
+            for name in self.report.slices:
+                if name not in self.features:
+                    raise ValueError(
+                        f"report.slices: there is no feature {name!r}. {suggest(name, self.features)}"
+                    )
         return self
 
     @model_validator(mode="after")

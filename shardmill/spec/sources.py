@@ -1,11 +1,18 @@
 """The `sources` and `split` keys."""
 
 import codecs
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeInt, field_validator, model_validator
+from pydantic import (
+    Field,
+    NonNegativeInt,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
 
-from shardmill.spec.base import Section, Share, Text, Texts
+from shardmill.spec.base import Period, Section, Share, Text, Texts, as_period
 
 SPLITS = ("train", "eval", "test")
 
@@ -21,6 +28,8 @@ class SourceSpec(Section):
     tensors: dict[Text, str] | None = None
     split: Literal["train", "eval", "test"] | None = None
     constants: dict[Text, Text] = Field(default_factory=dict)
+    window: Period | None = None
+    window_by: Text | None = None
     missing: Texts | None = None
     trim: bool | None = None
     decimal: Literal[".", ","] | None = None
@@ -35,6 +44,8 @@ class SourceSpec(Section):
             raise ValueError("give one of `path`, `arrays` and `database`")
         if self.database and bool(self.table) == bool(self.query):
             raise ValueError("a `database` needs either a `table` or a `query`")
+        if self.window_by and not self.window:
+            raise ValueError("`window_by` needs a `window`, such as 30d")
         if self.format and (self.database or (self.arrays and self.format != "arrays")):
             raise ValueError("`format` applies only to a `path`")
         return self
@@ -57,12 +68,28 @@ class SourceSpec(Section):
 
 
 class SplitSpec(Section):
+    """With `by`, `eval` and `test` are seconds; otherwise they are shares of the rows."""
+
+    by: Text | None = None
     eval: Share = 0.1
     test: Share = 0.0
     key: Texts | None = None
 
+    @field_validator("eval", "test", mode="wrap")
+    @classmethod
+    def _share_or_period(
+        cls, value: Any, as_share: ValidatorFunctionWrapHandler, info: ValidationInfo
+    ) -> float:
+        if info.data.get("by"):
+            return 0.0 if value == 0 else as_period(value)
+        if isinstance(value, str) and value[:1].isdecimal() and value.endswith(tuple("smhd")):
+            raise ValueError("a length of time needs `by`, the column that holds each row's time")
+        return as_share(value)
+
     @model_validator(mode="after")
     def _leaves_train_rows(self) -> Self:
-        if self.eval + self.test >= 1:
+        if self.by and (self.key or "eval" not in self.model_fields_set):
+            raise ValueError("a split `by` time takes `eval`, such as 1d, and no `key`")
+        if not self.by and self.eval + self.test >= 1:
             raise ValueError("eval and test together must be below 1, to leave rows to train on")
         return self

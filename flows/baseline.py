@@ -1,0 +1,137 @@
+"""The last accepted build, which drift checks and refits look at, and the pins that keep a repeat cached."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from shardmill.features.fitted import Fitted
+from shardmill.files import hash_json, read_json, write_json
+from shardmill.reading.fields import spec_fields
+from shardmill.spec.pipeline import Spec
+from shardmill.store import Artifact, Slot, Store, open_artifact
+from shardmill.tallies import merge_kept
+
+from . import keys
+from .cache import spoilage
+from .drift import drift_since
+from .partitions import Ingested
+
+
+class Pins:
+    """What a stage was measured against when it first had these inputs. By now that may be its own result."""
+
+    def __init__(self, store: Store) -> None:
+        self._folder = store.home / "pins"
+
+    def get(self, stage: str, inputs: keys.Inputs) -> dict[str, Any] | None:
+        return read_json(self._folder / f"{hash_json([stage, inputs])}.json")
+
+    def set(self, stage: str, inputs: keys.Inputs, pin: dict[str, Any]) -> None:
+        if self.get(stage, inputs) != pin:
+            write_json(self._folder / f"{hash_json([stage, inputs])}.json", pin)
+
+
+class Baseline:
+    """A build is accepted once its shards are made, whatever becomes of its model."""
+
+    def __init__(self, spec: Spec, store: Store) -> None:
+        self._spec, self._store, self._pins = spec, store, Pins(store)
+        self._record = read_json(store.accepted) or {}
+
+    def _open(self, kind: str, key: str | None) -> Artifact | None:
+        artifact = open_artifact(self._store.root / kind / key) if key else None
+        if artifact and not spoilage(self._spec, self._store.slot(kind, artifact.record["inputs"]), artifact):
+            return artifact
+        return None
+
+    @property
+    def validated(self) -> Artifact | None:
+        """The accepted build's verdict, which holds the profile of its data."""
+        return self._open("validate", self._record.get("validate"))
+
+    @property
+    def is_lost(self) -> bool:
+        return bool(self._record) and self.validated is None
+
+    def validate_slot(self, partitions: Sequence[Ingested], afresh: bool = False) -> Slot:
+        inputs = keys.validate(self._spec, partitions)
+        pin = None if afresh else self._pins.get("validate", inputs)
+        if verdict := self._open("validate", pin and pin["key"]):
+            return self._store.slot("validate", verdict.record["inputs"])
+        baseline = self.validated
+        names = hash_json([each.name for each in partitions])  # findings name their partitions
+        return self._store.slot(
+            "validate", {**inputs, "baseline": baseline and baseline.digest, "names": names}
+        )
+
+    def kept_transform(self, raw_schema: str | None) -> Artifact | str:
+        """The accepted build's transform, or why it cannot be used."""
+        if self._record.get("settings") != self._settings(raw_schema):
+            return "its settings or libraries have changed"
+        kept = self._open("analyze", self._record["analyze"])
+        return kept or "the kept one is damaged, or code that it used has changed"
+
+    def analyze_slot(
+        self,
+        partitions: Sequence[Ingested],
+        raw_schema: str | None,
+        validated: Artifact | None,
+        afresh: bool = False,
+    ) -> tuple[Slot, str | None]:
+        """The kept transform's slot or else a new fit's, with the reason if `refit` would have kept one."""
+        spec = self._spec
+        fresh = self._store.slot(
+            "analyze", keys.analyze(spec, [each.used for each in partitions], raw_schema)
+        )
+        if afresh or spec.transform.refit == "always" or self._record.get("analyze") in (None, fresh.key):
+            return fresh, None
+        if isinstance(kept := self.kept_transform(raw_schema), str):
+            return fresh, kept
+        fitted = Fitted.load(kept.folder)
+        reason = _changed_type(fitted, partitions)
+        if spec.transform.refit == "on_drift":
+            reason = reason or _new_class(fitted, partitions) or self._drift(validated)
+        return (fresh, reason) if reason else (self._store.slot("analyze", kept.record["inputs"]), None)
+
+    def _drift(self, validated: Artifact | None) -> str | None:
+        if validated is None:  # only `status` asks before there is a verdict
+            return None
+        then = self._open("validate", self._record["fitted_on"])
+        return drift_since(self._spec, then, validated) if then else "the profile of its data is damaged"
+
+    def _settings(self, raw_schema: str | None) -> str:
+        own = keys.own_inputs(self._spec, "analyze", raw_schema)
+        return hash_json(
+            [own, [asdict(field) for field in spec_fields(self._spec)], keys.section(self._spec.split)]
+        )
+
+    def accept(
+        self, partitions: Sequence[Ingested], raw_schema: str | None, validated: Artifact, analyzed: Artifact
+    ) -> None:
+        verdict, fit = validated.folder.name, analyzed.folder.name
+        self._pins.set("validate", keys.validate(self._spec, partitions), {"key": verdict})
+        fitted_on = self._record["fitted_on"] if self._record.get("analyze") == fit else verdict
+        settings = self._settings(raw_schema)
+        self._record = {"validate": verdict, "analyze": fit, "fitted_on": fitted_on, "settings": settings}
+        write_json(self._store.accepted, self._record)
+
+
+def _new_class(fitted: Fitted, partitions: Sequence[Ingested]) -> str | None:
+    if not fitted.label or fitted.label.positive:
+        return None
+    seen = {name for each in partitions for counts in each.used.info["labels"].values() for name in counts}
+    return "the label has a new class" if seen - set(fitted.label.classes) else None
+
+
+def _changed_type(fitted: Fitted, partitions: Sequence[Ingested]) -> str | None:
+    """A `keep` column that is stored as a number cannot hold what has since become text."""
+    dtypes = merge_kept(each.used.info["kept"] for each in partitions)
+    for column in fitted.columns:
+        others = set(dtypes.get(column.name, ())) - {column.dtype}
+        if (
+            column.role == "keep"
+            and column.dtype != "bytes"
+            and (others & {"bytes"} if column.is_string else others)
+        ):
+            return f"features.{column.name} has values of another type"
+    return None

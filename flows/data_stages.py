@@ -1,0 +1,154 @@
+"""The stages from sources to shards."""
+
+from collections.abc import Sequence
+
+from shardmill import progress
+from shardmill.errors import DataError
+from shardmill.features.fitted import transform_folder
+from shardmill.files import write_json
+from shardmill.fingerprints import Fingerprints, NotHashedYet, Remembered
+from shardmill.spec.sources import SPLITS
+from shardmill.store import Artifact, Slot
+from shardmill.tasks import MaterializeTask
+
+from . import keys, validation
+from .baseline import Baseline
+from .context import Context, StageResult
+from .display import plural, size
+from .partitions import Ingested, count_rows, place_in_time
+from .planning import check_columns, planning
+
+_SHOWN_WARNINGS = 10
+
+
+def expects_new_data(run: Context) -> bool:
+    """A cheap guess. Listing a database is not cheap, so it counts as new only the first time."""
+    if any(source.database for source in run.spec.sources):
+        return run.store.latest("validate") is None
+    try:
+        with planning(run.spec, run.store, Remembered(run.store.fingerprints)) as plan:
+            return "ingest" in run.forced or not all(task.slot.find() for task in plan.tasks)
+    except NotHashedYet:
+        return True
+
+
+def ingest(run: Context) -> StageResult:
+    fingerprints, listed = Fingerprints(run.store.fingerprints), False
+    try:
+        with planning(run.spec, run.store, fingerprints) as run.plan:
+            fingerprints.save()
+            listed = True
+            artifacts, made = _ingest_planned(run)
+    finally:
+        if not listed:  # so that a retry goes on hashing where a time-out struck
+            fingerprints.save(listed_all=False)
+    was_cut = _cut(run, artifacts)
+    rows = run.summary["rows"] = count_rows(run.partitions)
+    what = f"{rows['read']:,} rows"
+    if any(source.window for source in run.spec.sources):
+        usable = sum(each.info["rows"][split] for each in artifacts for split in SPLITS)
+        run.summary["rows_outside_window"] = outside = usable - sum(rows[split] for split in SPLITS)
+        what += f" in the window, and {outside:,} before it,"
+    return _per_partition([task.slot for task in run.plan.tasks], made, what, was_cut)
+
+
+def _ingest_planned(run: Context) -> tuple[list[Artifact], set[str]]:
+    tasks = {task.slot.key: task for task in run.plan.tasks}
+
+    def make(missing: set[str]) -> None:
+        new = [task for key, task in tasks.items() if key in missing]
+        check_columns(new, all_new=len(new) == len(tasks))
+        run.execute("_beam_jobs.ingest:ingest", run.spec, new)
+
+    found = run.cache.ensure([task.slot for task in run.plan.tasks], make, "ingest" in run.forced)
+    partitions = {task.partition.name: task.slot.inputs for task in run.plan.tasks}
+    write_json(run.store.partitions, {"partitions": partitions, "readings": run.plan.readings})
+    return found
+
+
+def _cut(run: Context, artifacts: Sequence[Artifact]) -> bool:
+    """Settle the run's partitions. Returns whether any had to be cut."""
+    placed = place_in_time(run.spec, run.store, run.plan.tasks, artifacts)
+    cuts = {cut.slot.key: cut for *_, cut in placed if cut}
+
+    def make(missing: set[str]) -> None:
+        run.execute("_beam_jobs.cut:cut", run.spec, [cut for key, cut in cuts.items() if key in missing])
+
+    found, made = run.cache.ensure([cut.slot for cut in cuts.values()], make, "ingest" in run.forced)
+    by_key = dict(zip(cuts, found, strict=True))
+    run.partitions = [
+        Ingested(task, whole, by_key[cut.slot.key] if cut else whole) for task, whole, cut in placed
+    ]
+    return bool(made)
+
+
+def validate(run: Context) -> StageResult:
+    baseline = Baseline(run.spec, run.store)
+
+    def make(slot: Slot) -> None:
+        if baseline.is_lost:
+            text = "The last accepted build's profile is damaged, so this data is not checked for drift."
+            progress.emit(progress.Note(text, warning=True))
+        validation.validate(run.spec, slot, run.partitions, baseline.validated)
+
+    artifact, ran = run.ensure(
+        "validate", baseline.validate_slot(run.partitions, "validate" in run.forced), make
+    )
+    rows, rejects = run.summary["rows"], artifact.folder / validation.REJECTS
+    run.summary |= {"rejected": str(rejects), "findings": artifact.info["findings"]}
+    warnings = [each["text"] for each in artifact.info["findings"] if each["level"] == "warn"]
+    for text in warnings[:_SHOWN_WARNINGS] if ran else ():
+        progress.emit(progress.Note(text, warning=True))
+    if refusal := artifact.info["refusal"]:
+        raise DataError(refusal + (f" All rejected rows are in {rejects}" if rows["rejected"] else ""))
+    counts = [f"{count:,} {kind}" for kind, count in rows.items() if count and kind != "read"]
+    return StageResult(ran, ", ".join(counts + [plural(len(warnings), "warning")] * bool(warnings)))
+
+
+def analyze(run: Context) -> StageResult:
+    schema, used = run.plan.raw_schema, [each.used for each in run.partitions]
+    slot, reason = Baseline(run.spec, run.store).analyze_slot(
+        run.partitions, schema, run.artifacts["validate"], "analyze" in run.forced
+    )
+    if reason:
+        progress.emit(progress.Note(f"The transform is fitted again: {reason}."))
+    artifact, ran = run.ensure(
+        "analyze", slot, lambda slot: run.execute("_beam_jobs.analyze:analyze", run.spec, slot, used, schema)
+    )
+    run.summary["transform"] = str(transform_folder(artifact.folder))
+    kept = slot.inputs["data"] != keys.analyze(run.spec, used, schema)["data"]
+    return StageResult(ran, f"{artifact.info['columns']:,} columns{', as fitted on earlier data' * kept}")
+
+
+def materialize(run: Context) -> StageResult:
+    spec, analyzed, used = run.spec, run.artifacts["analyze"], [each.used for each in run.partitions]
+    slots = [run.store.slot("shards", keys.shards(spec, each, analyzed)) for each in used]
+    tasks = {slot.key: MaterializeTask(each, slot) for each, slot in zip(used, slots, strict=True)}
+
+    def make(missing: set[str]) -> None:
+        new = [task for key, task in tasks.items() if key in missing]
+        run.execute("_beam_jobs.materialize:materialize", spec, analyzed, new)
+
+    def assemble(slot: Slot) -> None:
+        from .assembly import assemble_dataset
+
+        assemble_dataset(spec, slot, analyzed, shards)
+
+    shards, made = run.cache.ensure(slots, make, "materialize" in run.forced)
+    run.store.set_latest(shards[0])  # for `status` to compare settings with
+    dataset, assembled = run.ensure(
+        "materialize", run.store.slot("materialize", keys.materialize(shards)), assemble
+    )
+    Baseline(spec, run.store).accept(run.partitions, run.plan.raw_schema, run.artifacts["validate"], analyzed)
+    run.summary["dataset"] = str(dataset.folder)
+    what = f"{size(dataset.info['bytes'])} in {plural(dataset.info['shards'], 'shard')}"
+    return _per_partition(slots, made, what, assembled)
+
+
+def _per_partition(slots: Sequence[Slot], made: set[str], what: str, did_more: bool) -> StageResult:
+    ran = sum(slot.key in made for slot in slots)
+    reused = f", {len(slots) - ran:,} cached" if 0 < ran < len(slots) else ""
+    counts = {"partitions_ran": ran, "partitions_cached": len(slots) - ran}
+    return StageResult(
+        bool(ran) or did_more, f"{what} from {plural(len(slots), 'partition')}{reused}", counts
+    )

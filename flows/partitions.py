@@ -1,0 +1,96 @@
+"""A build's partitions, as windows and a time split leave them. Both count back from the newest row."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from shardmill.errors import DataError
+from shardmill.files import hash_json
+from shardmill.spec.pipeline import Spec
+from shardmill.store import Artifact, Store
+from shardmill.tallies import sum_counts
+from shardmill.tasks import CutTask, IngestTask
+
+from . import keys
+
+_ACCOUNTED = ("train", "eval", "test", "rejected", "unlabelled")
+
+
+@dataclass(frozen=True)
+class Ingested:
+    """`whole` has all the partition's rows and its rejects; `used` has the rows that this build takes."""
+
+    task: IngestTask
+    whole: Artifact
+    used: Artifact
+
+    @property
+    def name(self) -> str:
+        return self.task.partition.name
+
+    @property
+    def identity(self) -> str:
+        """The same for the same data, whatever its name is and however it is read."""
+        return hash_json([self.task.partition.fingerprint, self.task.partition.values])
+
+
+Placed = tuple[IngestTask, Artifact, CutTask | None]
+
+
+def _span(artifact: Artifact) -> tuple[float, float] | None:
+    times = [time for chunk in artifact.info["chunks"] for time in chunk.get("times", ())]
+    return (min(times), max(times)) if times else None
+
+
+def place_in_time(
+    spec: Spec, store: Store, tasks: Sequence[IngestTask], artifacts: Sequence[Artifact]
+) -> list[Placed]:
+    """The partitions that have not left their window, each with the cut that it needs, if any."""
+    spans = list(map(_span, artifacts))
+    newest: dict[int, float] = {}
+    latest, latest_name = -math.inf, ""
+    for task, span in zip(tasks, spans, strict=True):
+        if span:
+            newest[id(task.source)] = max(span[1], newest.get(id(task.source), -math.inf))
+            if not task.source.spec.split and span[1] > latest:
+                latest, latest_name = span[1], task.partition.name
+
+    placed: list[Placed] = []
+    trains = False
+    for task, artifact, span in zip(tasks, artifacts, spans, strict=True):
+        source, cut = task.source.spec, None
+        if span:
+            first, last = span
+            edges = [newest[id(task.source)] - (source.window or math.inf), math.inf, math.inf]
+            if spec.split.by and not source.split:
+                edges[1:] = latest - spec.split.test - spec.split.eval, latest - spec.split.test
+            # Held to the partition's own span, so that an edge which moves elsewhere changes no key.
+            start, held_out, tested = (min(max(edge, edges[0], first - 1), last) for edge in edges)
+            start, held_out, tested = (
+                each if each >= first else first - 1 for each in (start, held_out, tested)
+            )
+            if start == last:
+                continue
+            if start >= first or held_out < last:
+                bounds = start, held_out, tested
+                cut = CutTask(artifact, task.reading, bounds, store.slot("cut", keys.cut(artifact, bounds)))
+            trains |= held_out > start and source.split in (None, "train")
+        else:
+            trains |= bool(artifact.info["rows"]["train"])
+        placed.append((task, artifact, cut))
+    if latest_name and spec.split.by and not trains:
+        raise DataError(
+            f"No row is left to train on: the newest, in {latest_name}, is of "
+            f"{datetime.fromtimestamp(latest, UTC):%Y-%m-%d %H:%M}, and every row in the window falls within "
+            "`split.eval` or `split.test` of that. Add older data, or check those lengths and that date."
+        )
+    return placed
+
+
+def count_rows(partitions: Sequence[Ingested]) -> dict[str, int]:
+    """`read` leaves out the rows that have left a window."""
+    used = sum_counts(each.used.info["rows"] for each in partitions)
+    whole = sum_counts(each.whole.info["rows"] for each in partitions)
+    rows = {kind: (whole if kind in ("rejected", "unlabelled") else used).get(kind, 0) for kind in _ACCOUNTED}
+    return {"read": sum(rows.values()), **rows}

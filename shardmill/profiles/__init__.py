@@ -1,0 +1,1 @@
+"""Small mergeable descriptions of data, and the distances between them."""

@@ -1,0 +1,41 @@
+"""Which column tells a row's time, for windows and time splits."""
+
+import re
+from dataclasses import replace
+
+from shardmill.errors import SpecError
+from shardmill.reading.fields import TIME, Field, feature_field
+from shardmill.sources.base import plain_name
+from shardmill.sources.paths import display_name, find_files, hive_values
+from shardmill.spec.features import Timestamp
+from shardmill.spec.pipeline import Spec
+from shardmill.spec.sources import SourceSpec
+
+
+def time_fields(spec: Spec, source: SourceSpec) -> list[Field]:
+    """The source's time field, if it needs one. A timestamp feature of that column says how it is spelt."""
+    split_by = None if source.split else spec.split.by
+    if not (source.window or split_by):
+        return []
+    if split_by and source.window_by and plain_name(split_by) != plain_name(source.window_by):
+        raise SpecError("sources: `window_by` and `split.by` must name the same column.")
+    stamps = {
+        plain_name(each.column or name): feature_field(name, each)
+        for name, each in spec.features.items()
+        if isinstance(each, Timestamp)
+    }
+    column = source.window_by or spec.split.by or source.partition_by or _date_folder(spec, source)
+    if column is None and len(stamps) != 1:
+        raise SpecError("sources: a `window` needs `window_by`, the column that holds each row's time.")
+    column = column or next(iter(stamps.values())).column
+    field = stamps.get(plain_name(column), Field(TIME, column, "timestamp"))
+    return [replace(field, name=TIME, required=True)]
+
+
+def _date_folder(spec: Spec, source: SourceSpec) -> str | None:
+    """The key of folders such as `day=2026-01-31`."""
+    if not source.path:
+        return None
+    values = hive_values(display_name(find_files(source.path, spec.folder)[0], spec.folder))
+    dated = [key for key, value in values.items() if re.match(r"\d{4}-\d\d-\d\d", value or "")]
+    return dated[0] if len(dated) == 1 else None

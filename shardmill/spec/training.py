@@ -1,0 +1,42 @@
+"""The `model` and `train` keys."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from shardmill.spec.base import Hook, OneOrMany, Section, Text
+
+
+class ModelSpec(Section):
+    type: Literal["mlp", "linear", "cnn"] | None = None
+    build: Hook | None = None
+    hidden: Annotated[list[PositiveInt], OneOrMany] | None = None
+    dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
+
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        if self.build and self.model_fields_set != {"build"}:
+            raise ValueError("`build` makes the whole model, so it takes no other key")
+        if self.type == "linear" and (self.hidden or self.dropout):
+            raise ValueError("a linear model has no `hidden` layers or `dropout`")
+        return self
+
+
+class TrainSpec(Section):
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    optimizer: Literal["adam", "adamw", "adagrad", "rmsprop", "sgd"] = "adam"
+    learning_rate: PositiveFloat | None = None
+    class_weight: Literal["balanced"] | dict[Text, NonNegativeFloat] | None = None
+    patience: PositiveInt | None = 3
+    checkpoint_every: PositiveInt | None = None
+    warm_start: bool = False
+    profile: bool = False
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give `epochs` or `steps`, not both (set the other to null)")
+        return self
