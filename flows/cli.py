@@ -17,6 +17,7 @@ from shardmill.spec.pipeline import STAGES, Spec
 
 from . import launch, upkeep
 from .display import Display
+from .running import new_summary
 from .status import status
 
 EXIT_STATUS = {"done": 0, "unchanged": 0, "failed": 1, "bad_spec": 2, "data_refused": 3, "not_published": 4}
@@ -190,7 +191,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if summary is None:  # otherwise a run has shown it already
             failure = explain(error)
             text = "Interrupted." if isinstance(error, KeyboardInterrupt) else str(failure)
-            summary = {**launch.new_summary(), "outcome": failure.outcome, "error": text}
+            summary = {**new_summary(), "outcome": failure.outcome, "error": text}
             display.close(summary)
         if "--json" in arguments:
             print(json.dumps(summary))

@@ -21,8 +21,14 @@ from rich.text import Text
 from shardmill import progress
 
 _MARKS = {"ran": ("✓", "green"), "cached": ("•", "cyan"), "failed": ("✗", "red")}
-_HEADLINES = {"done": "Done", "unchanged": "Nothing changed"}
-_PATHS = {"dataset": "dataset", "transform": "transform", "published_model": "model", "model": "model"}
+VERDICTS = {
+    "done": "Done",
+    "unchanged": "Nothing changed",
+    "failed": "Failed",
+    "bad_spec": "Bad spec",
+    "data_refused": "Data refused",
+    "not_published": "Not published",
+}
 _SHOWN_REASONS = 5
 _PLAIN_PROGRESS_SECONDS = 30  # where a bar cannot be redrawn, as in a scheduler's log
 
@@ -63,7 +69,7 @@ class Display:
                 ("! " if event.warning else "  ", "yellow"),
                 (event.text, "yellow" if event.warning else "dim"),
             )
-        elif self._bar is not None:
+        elif isinstance(event, progress.Advance) and self._bar is not None:
             if not (self._rows or self._share or event.rows or event.share):
                 self._began = now  # the stage has finished loading its libraries
             self._rows, self._share = self._rows + event.rows, min(1.0, self._share + event.share)
@@ -101,18 +107,23 @@ class Display:
         else:
             self._print(
                 (
-                    f"{_HEADLINES[summary['outcome']]} in {_duration(time.monotonic() - self._started)}",
+                    f"{VERDICTS[summary['outcome']]} in {_duration(time.monotonic() - self._started)}",
                     "bold green",
                 )
             )
-        for key, title in (("metrics", "eval"), ("test_metrics", "test")):
+        live = "still live" if summary["error"] else "live before"
+        for key, title in (("metrics", "eval"), ("published_metrics", live), ("test_metrics", "test")):
             if key in summary:
                 self._entry(title, "  ".join(f"{name} {value:.4f}" for name, value in summary[key].items()))
-        paths = {title: summary[key] for key, title in reversed(_PATHS.items()) if key in summary}
+        paths = {key: summary[key] for key in ("model", "transform", "dataset") if key in summary}
+        if "published_model" in summary:
+            paths["live model" if summary["error"] else "model"] = summary["published_model"]
         if "training" in summary:
             paths["tensorboard"] = str(Path(summary["training"], "tensorboard"))
         if not summary["error"] and summary["rows"]["rejected"] and "rejected" in summary:
             paths["rejected"] = summary["rejected"]
+        if "report" in summary:
+            paths["report"] = summary["report"]
         if "log" in summary and summary["outcome"] != "bad_spec":
             paths["log"] = summary["log"]
         for title, path in paths.items():
@@ -126,7 +137,7 @@ class Display:
 
     def _print(self, *parts: str | tuple[str, str]) -> None:
         pairs = [(part, "") if isinstance(part, str) else part for part in parts]
-        self._console.print(Text.assemble(*((_printable(text), style) for text, style in pairs)))
+        self._console.print(Text.assemble(*((printable(text), style) for text, style in pairs)))
 
     def _clear(self) -> None:
         if self._bar is not None:
@@ -135,7 +146,7 @@ class Display:
             self._bar = None
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
     """A file's name may hold an escape sequence, which the terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
 

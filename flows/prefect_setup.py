@@ -1,11 +1,10 @@
 """Give the flow a Prefect server, and keep Prefect's logging off the terminal."""
 
 import logging
-import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import IO
+from contextlib import AbstractContextManager, contextmanager
+from typing import IO, Any
 from urllib.parse import urlsplit
 from uuid import UUID
 
@@ -14,19 +13,19 @@ from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
-from prefect.settings import PREFECT_API_URL, get_current_settings, temporary_settings
+from prefect.settings import (
+    PREFECT_API_AUTH_STRING,
+    PREFECT_API_URL,
+    get_current_settings,
+    temporary_settings,
+)
 
 from shardmill.errors import ShardmillError
 
-from .processes import Child
+from .relay import IN_THE_FILE
+from .servers import running_server, temporary_server
 
-_START_SECONDS = 300  # a first start migrates the database
 _RECORDING_SECONDS = 15
-_SERVER_ENVIRONMENT = {
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "1",
-    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.5",
-    "PREFECT_SERVER_UI_ENABLED": "false",
-}
 
 
 @contextmanager
@@ -40,6 +39,7 @@ def logging_to(log: IO[str]) -> Iterator[None]:
         if isinstance(handler, PrefectConsoleHandler)
     ]
     to_file = logging.StreamHandler(log)
+    to_file.addFilter(lambda record: not hasattr(record, IN_THE_FILE))
     to_file.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     for logger, console in consoles:
         logger.removeHandler(console)
@@ -54,40 +54,59 @@ def logging_to(log: IO[str]) -> Iterator[None]:
 
 @contextmanager
 def prefect_server(log: IO[str]) -> Iterator[bool]:
-    """Use the configured server, or else one that lasts for the block. Yields whether it is temporary."""
-    if url := get_current_settings().api.url:
-        _check_reachable(url)
+    """The configured server, else that of `shardmill ui`, else a temporary one. Yields whether the last."""
+    if get_current_settings().api.url:
+        check_server()
         yield False
         _drain()
         return
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
-        server = Child("server_main", listener.fileno(), log, _SERVER_ENVIRONMENT)
-    try:
-        # The socket listens already, so the request simply waits for the server.
-        try:
-            httpx.get(
-                f"{url}/health", timeout=_START_SECONDS, trust_env=False, verify=False
-            ).raise_for_status()
-        except httpx.HTTPError as error:
-            raise ShardmillError(f"Prefect's temporary server did not start ({error}).") from error
-        with temporary_settings({PREFECT_API_URL: url}):
-            try:
-                yield True
-            finally:
+    if url := running_server():
+        with pointed_at(f"{url}/api"):
+            # A password on the UI must not stop the runs of those who lack it.
+            if not _fault():
+                yield False
                 _drain()
-    finally:
-        server.end(grace_seconds=3)
+                return
+    with temporary_server(log) as server, pointed_at(server.api, server.auth):
+        try:
+            yield True
+        finally:
+            _drain()
 
 
-def _check_reachable(url: str) -> None:
-    with get_client(sync_client=True) as client:
-        if client.api_healthcheck() is not None:
-            address = urlsplit(url).netloc.rpartition("@")[2]
-            raise ShardmillError(
-                f"The Prefect server at {address} does not answer. Start it, "
-                "or unset PREFECT_API_URL to run without one."
-            )
+def pointed_at(api: str, auth: str | None = None) -> AbstractContextManager[Any]:
+    """For a server on this machine, whose own password will do where the client has none."""
+    settings = get_current_settings()
+    secret = settings.api.auth_string or settings.server.api.auth_string
+    password = auth or (secret and secret.get_secret_value())
+    return temporary_settings(
+        {PREFECT_API_URL: api} | ({PREFECT_API_AUTH_STRING: password} if password else {})
+    )
+
+
+def check_server() -> None:
+    if fault := _fault():
+        address = urlsplit(get_current_settings().api.url or "").netloc.rpartition("@")[2]
+        raise ShardmillError(f"The Prefect server at {address} {fault}")
+
+
+def _fault() -> str | None:
+    try:
+        with get_client(sync_client=True) as client:
+            client.hello()  # unlike the health check, this needs the password
+    except httpx.HTTPError as error:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code in (401, 403):
+            return "refuses this client. Set PREFECT_API_AUTH_STRING, or for Prefect Cloud PREFECT_API_KEY."
+        return "does not answer. Start it, or unset PREFECT_API_URL to run without one."
+    return None
+
+
+def ui_address(page: str = "") -> str | None:
+    """Without any password that the configured address holds."""
+    if not (url := get_current_settings().ui_url):
+        return None
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/{page}"
 
 
 def _drain() -> None:

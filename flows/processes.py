@@ -13,6 +13,12 @@ from typing import IO
 QUIET_ENVIRONMENT = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
 
 
+def keep_libraries_quiet() -> None:
+    """Call this before Prefect is imported, which is when it reads its settings."""
+    for name, value in QUIET_ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+
+
 class Child:
     """Runs a module of this package, which must call `die_with_parent`. It inherits the open file `fd`."""
 

@@ -1,4 +1,4 @@
-"""The temporary Prefect server, on a socket that the parent has bound to loopback."""
+"""A Prefect server, on a socket that the parent has bound. A temporary one has no UI and no scheduler."""
 
 import gc
 import socket
@@ -13,7 +13,7 @@ def main() -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
-    app = create_app(ephemeral=True, final=True)
+    app = create_app(ephemeral=sys.argv[2] == "temporary", final=True)
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1)

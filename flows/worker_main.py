@@ -11,6 +11,7 @@ from shardmill import progress
 from shardmill.errors import explain
 
 from .calling import call_by_name
+from .child_logs import Forwarder
 from .processes import die_with_parent
 
 
@@ -31,8 +32,11 @@ def main() -> None:
     gc.freeze()
     gc.enable()
     gc.set_threshold(50_000, 20, 20)
+    forwarder = Forwarder()
+    forwarder.install()
     while True:
         function, arguments = connection.recv()
+        forwarder.sent = 0
         try:
             call_by_name(function, *arguments)
         except Exception as error:

@@ -18,13 +18,24 @@ class Note:
     warning: bool = False
 
 
-Event = Advance | Note
-_listener: Callable[[Event], None] | None = None
+@dataclass(frozen=True)
+class Log:
+    """A line that a child process logged or printed: for Prefect, not for the terminal."""
+
+    text: str
+    level: int
 
 
-def listen(listener: Callable[[Event], None] | None) -> None:
+Event = Advance | Note | Log
+Listener = Callable[[Event], None]
+_listener: Listener | None = None
+
+
+def listen(listener: Listener | None) -> Listener | None:
+    """Returns the listener that this one replaces."""
     global _listener
-    _listener = listener
+    before, _listener = _listener, listener
+    return before
 
 
 def emit(event: Event) -> None:

@@ -1,0 +1,60 @@
+# A Prefect server on PostgreSQL, and a worker for the pool `shardmill`. See docs/scheduling.md.
+name: shardmill
+
+x-shardmill: &shardmill
+  build: {context: .., dockerfile: infra/Dockerfile, target: cpu}
+  init: true
+  restart: unless-stopped
+
+services:
+  database:
+    image: postgres:16-bookworm
+    restart: unless-stopped
+    environment:
+      POSTGRES_DB: prefect
+      POSTGRES_USER: prefect
+      POSTGRES_PASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
+    volumes: [database:/var/lib/postgresql/data]
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, prefect]
+      interval: 5s
+      retries: 20
+
+  server:
+    <<: *shardmill
+    command: [shardmill, ui, --host, 0.0.0.0]
+    depends_on:
+      database: {condition: service_healthy}
+    environment:
+      PREFECT_SERVER_API_AUTH_STRING: ${PREFECT_AUTH:?choose USER:PASSWORD for Prefect}
+      PREFECT_SERVER_DATABASE_DRIVER: postgresql+asyncpg
+      PREFECT_SERVER_DATABASE_HOST: database
+      PREFECT_SERVER_DATABASE_NAME: prefect
+      PREFECT_SERVER_DATABASE_USER: prefect
+      PREFECT_SERVER_DATABASE_PASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
+      # Kept in memory, a running deployment's one slot would never be freed after a restart.
+      PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
+    ports: ["127.0.0.1:4200:4200"]
+    volumes: [server:/prefect]
+    healthcheck:
+      test: [CMD, python, -c, "import httpx; httpx.get('http://127.0.0.1:4200/api/health').raise_for_status()"]
+      interval: 10s
+      start_period: 5m
+
+  worker:
+    <<: *shardmill
+    command: [prefect, worker, start, --pool, shardmill, --type, process, --limit, "1"]
+    user: ${PROJECT_USER:-1000}
+    depends_on:
+      server: {condition: service_healthy}
+    environment:
+      PREFECT_API_URL: http://server:4200/api
+      PREFECT_API_AUTH_STRING: ${PREFECT_AUTH:?choose USER:PASSWORD for Prefect}
+      PREFECT_UI_URL: http://127.0.0.1:4200
+    volumes:
+      - ${PROJECT:?give the absolute path of the folder that holds pipeline.yaml}:/project
+      - ./prefect.yaml:/etc/shardmill/prefect.yaml:ro
+
+volumes:
+  database:
+  server:

@@ -1,0 +1,31 @@
+"""Open pages of the Prefect UI. For a picture: python tests/prefect_ui.py FLOW_RUN_URL OUT.png [TAB]"""
+
+import sys
+import time
+
+from browser import chromium
+from selenium.webdriver.common.by import By
+from selenium.webdriver.support.wait import WebDriverWait
+
+
+def page_text(driver):
+    return driver.find_element(By.TAG_NAME, "body").text
+
+
+def open_page(driver, url, *words):
+    """The page's text, once it has all these words."""
+    driver.get(url)
+    WebDriverWait(driver, 90).until(lambda _: all(word in page_text(driver) for word in words))
+    return page_text(driver)
+
+
+def photograph(driver, url, file, tab="Artifacts"):
+    driver.set_window_size(1500, 1250)
+    open_page(driver, f"{url}?tab={tab}", tab)
+    time.sleep(6)  # the graph is a canvas, which does not say when it has been drawn
+    driver.save_screenshot(str(file))
+
+
+if __name__ == "__main__":
+    with chromium() as browser:
+        photograph(browser, *sys.argv[1:])
