@@ -21,6 +21,7 @@ _LAZY = {
     "Dataset": "shardmill.dataset.reader",
     "input_fn": "shardmill.dataset.tf_input",
     "read_tfrecords": "shardmill.tfrecord_arrays",
+    "pipeline": "shardmill._flows.pipeline",  # only as the entrypoint of a Prefect deployment
 }
 
 
