@@ -15,11 +15,8 @@ import tensorflow as tf
 
 from shardmill import progress
 from shardmill.errors import DataError
-from shardmill.features.encoding import pad
-from shardmill.features.served import Served, signature_name
+from shardmill.features.loaded_model import LoadedModel, in_calls
 from shardmill.files import atomically
-from shardmill.reading.cells import floats, is_list, plain
-from shardmill.reading.lists import lengths_of
 from shardmill.reading.typed_rows import PartitionReader, TypedRows
 from shardmill.sources.base import Partition, too_many_rejected
 from shardmill.spec.pipeline import Spec
@@ -28,26 +25,17 @@ from shardmill.tasks import PredictTask
 from .chunks import read_chunk, write_chunk
 from .runner import map_in_beam, scratch_folder
 
-# A model's activations can be hundreds of times the size of an image that goes in.
-_CALL_ROWS, _CALL_BYTES = 4096, 2**19
 _LOADING = threading.Lock()
 
 
-class _Model:
-    def __init__(self, folder: Path) -> None:
-        self._loaded = tf.saved_model.load(str(folder))
-        self._serve = self._loaded.signatures["serving_default"]
-        self._specs = self._serve.structured_input_signature[1]
-        self._fields = Served.load(folder).fields()
-
+class _Model(LoadedModel):
     def __call__(self, rows: pa.RecordBatch) -> dict[str, pa.Array]:
-        row_bytes = max(1, rows.nbytes // max(1, rows.num_rows))
-        step = max(32, min(_CALL_ROWS, _CALL_BYTES // row_bytes))
         results = [
-            self._serve(**self._request(rows.slice(start, step))) for start in range(0, rows.num_rows, step)
+            self.serve(**self.request({name: part[field.name] for name, field in self.fields.items()}))
+            for part in in_calls(rows)
         ]
         outputs = {}
-        for name, spec in sorted(self._serve.structured_outputs.items()):
+        for name, spec in sorted(self.serve.structured_outputs.items()):
             empty = np.empty((0, *spec.shape[1:]), spec.dtype.as_numpy_dtype)
             values = np.concatenate([empty, *(result[name].numpy() for result in results)])
             cells = (
@@ -61,27 +49,6 @@ class _Model:
                 )
             outputs[name] = cells
         return outputs
-
-    def _request(self, rows: pa.RecordBatch) -> dict[str, tf.Tensor]:
-        request = {}
-        for name, field in self._fields.items():
-            cells, key, lengths_key = (
-                rows[field.name],
-                signature_name(name),
-                signature_name(f"{name}_lengths"),
-            )
-            spec, lengths = self._specs[key], lengths_of(cells) if is_list(cells.type) else None
-            if field.kind == "image" and (lengths is None) == (spec.dtype == tf.uint8):
-                form = "arrays of pixels" if spec.dtype == tf.uint8 else "image files"
-                raise DataError(f"The model was trained on {form}, so {field.column!r} must hold those.")
-            flat = plain(cells if lengths is None else cells.flatten())
-            values = floats(flat) if spec.dtype == tf.float64 else flat.to_numpy(zero_copy_only=False)
-            if lengths is not None and lengths_key in self._specs and lengths_key not in self._fields:
-                request[lengths_key] = tf.constant(lengths)
-            elif lengths is not None and field.wrap:
-                values = pad(values, lengths, 1, b"" if spec.dtype == tf.string else np.nan)[0]
-            request[key] = tf.constant(values.reshape(-1, *spec.shape[1:]), spec.dtype)
-        return request
 
 
 @functools.lru_cache(maxsize=1)

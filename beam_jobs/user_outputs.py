@@ -11,15 +11,13 @@ import tensorflow as tf
 import tensorflow_transform as tft
 from tfx_bsl.tfxio import tf_example_record
 
-from shardmill.errors import DataError, ShardmillError
+from shardmill.errors import ShardmillError
 from shardmill.features.encoding import encode_others, pad
 from shardmill.features.fitted import Fitted, transform_folder
-from shardmill.reading.cells import Habits, plain
+from shardmill.features.output_values import flat_values, single_values
+from shardmill.reading.cells import plain
 from shardmill.reading.lists import lengths_of, offsets_of
-from shardmill.reading.numbers import to_numbers
 from shardmill.reading.tfx_schema import INPUT_PREFIX, parse_schema
-from shardmill.reading.tokens import to_tokens
-from shardmill.reading.typed_rows import is_missing
 
 _LOADING = threading.Lock()  # TensorFlow's loader is not thread-safe
 
@@ -72,41 +70,6 @@ def op_message(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     marks = [n for n, line in enumerate(lines) if "[[{{node" in line and n]
     return lines[marks[0] - 1] if marks else lines[-1] if lines else type(error).__name__
-
-
-def flat_values(tensor: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
-    """A sparse or ragged output's values, and how many each row has."""
-    if isinstance(tensor, tf.SparseTensor) and tensor.shape.rank == 2:
-        tensor = tf.sparse.reorder(tensor)
-        return tensor.values.numpy(), np.bincount(
-            tensor.indices.numpy()[:, 0], minlength=int(tensor.dense_shape[0])
-        )
-    if isinstance(tensor, tf.RaggedTensor) and tensor.shape.rank == 2:
-        return tensor.values.numpy(), tensor.row_lengths().numpy()
-    raise ShardmillError(
-        f"The preprocessing_fn's output {name!r} is sparse in more than one dimension; make it dense."
-    )
-
-
-def single_values(tensor: Any, name: str, numeric: bool) -> pa.Array:
-    """An output that serves as the label or the weight, typed as a source column would be."""
-    if isinstance(tensor, tf.Tensor):
-        values, one_each = tensor.numpy().ravel(), tensor.shape[1:].num_elements() == 1
-    else:
-        values, lengths = flat_values(tensor, name)
-        one_each = bool((lengths == 1).all())
-    cells = pa.array(values)
-    if cells.type == pa.binary() and not numeric:
-        cells = cells.cast(pa.string())
-    bad = np.zeros(1, bool)
-    if numeric:
-        numbers, bad = to_numbers(cells, Habits())
-    typed = pa.array(numbers) if numeric else to_tokens(cells, Habits(), as_class=True)
-    if not one_each or bad.any() or is_missing(typed).any():
-        raise DataError(
-            f"The preprocessing_fn's output {name!r} must have exactly one usable value for each row."
-        )
-    return typed
 
 
 class UserEncoder:

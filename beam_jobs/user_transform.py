@@ -19,6 +19,7 @@ from shardmill.dataset.columns import Column, narrowest
 from shardmill.errors import DataError, ShardmillError, SpecError, suggest
 from shardmill.features.fitted import Fitted, UserTransform, transform_folder
 from shardmill.features.fitting import check_class_count, fit_label, other_columns
+from shardmill.features.output_values import flat_values, single_values
 from shardmill.features.partials import Moments
 from shardmill.hooks import load_hook, running_user_code
 from shardmill.reading.cells import floats
@@ -33,7 +34,7 @@ from shardmill.tallies import sum_counts
 from .chunks import read_chunk
 from .piece_writer import count_classes
 from .runner import beam_job, map_in_beam
-from .user_outputs import as_examples, example_reader, flat_values, load_graph, op_message, single_values
+from .user_outputs import as_examples, example_reader, load_graph, op_message
 
 _ANALYZED_ROWS = 10_000  # tft's analyzers make Python objects of a batch, so batches stay modest
 

@@ -36,7 +36,7 @@ _CODE = {
     "shards": (1, "numpy", "tfx-bsl"),
     "materialize": (1,),
     "train": (2, "keras", "tensorflow"),
-    "evaluate": (2, "keras", "tensorflow"),
+    "evaluate": (3, "keras", "tensorflow"),
 }
 
 
@@ -104,6 +104,8 @@ def own_inputs(spec: Spec, stage: Stage, raw_schema: str | None = None) -> Input
         case "train":
             model = {**section(spec.model), "build": _hook(spec, spec.model.build)}
             return {"code": _code(stage), "model": model, "train": section(spec.train, "checkpoint_every")}
+        case "evaluate":
+            return {"code": _code(stage), "report": section(spec.report)}
     return {}
 
 
@@ -132,5 +134,5 @@ def train(spec: Spec, dataset: Artifact) -> Inputs:
     return {**own_inputs(spec, "train"), "shards": dataset.digest}
 
 
-def evaluate(trained: Artifact) -> Inputs:
-    return {"code": _code("evaluate"), "weights": trained.digest}
+def evaluate(spec: Spec, trained: Artifact) -> Inputs:
+    return {**own_inputs(spec, "evaluate"), "weights": trained.digest}

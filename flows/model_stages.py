@@ -5,7 +5,7 @@ from shardmill.errors import DataError
 from . import keys
 from .context import Context, StageResult
 from .display import plural
-from .publishing import MODEL, Published, check_gate, served_record
+from .publishing import MODEL, Published, check_gate
 
 
 def train(run: Context) -> StageResult:
@@ -28,10 +28,16 @@ def train(run: Context) -> StageResult:
 
 def evaluate(run: Context) -> StageResult:
     upstream = [run.artifacts[stage] for stage in ("analyze", "materialize", "train")]
+    chunks = [
+        each.used.folder / chunk["file"]
+        for each in run.partitions
+        for chunk in each.used.info["chunks"]
+        if chunk["split"] == "eval"
+    ]
     artifact, ran = run.ensure(
         "evaluate",
-        run.store.slot("evaluate", keys.evaluate(upstream[2])),
-        lambda slot: run.execute("_trainer.evaluate_stage:evaluate", run.spec, slot, *upstream),
+        run.store.slot("evaluate", keys.evaluate(run.spec, upstream[2])),
+        lambda slot: run.execute("_trainer.evaluate_stage:evaluate", run.spec, slot, *upstream, chunks),
     )
     run.summary["model"] = str(artifact.folder / MODEL)
     run.summary |= {key: artifact.info[key] for key in ("metrics", "test_metrics") if key in artifact.info}
@@ -44,7 +50,7 @@ def publish(run: Context) -> StageResult:
     published, evaluated = Published(run.store), run.artifacts["evaluate"]
     check_gate(run.spec, evaluated)
     if ran := "publish" in run.forced or not published.holds(evaluated):
-        published.publish(evaluated, served_record(run.spec, run.artifacts["analyze"]))
+        published.publish(evaluated)
     folder = published.folder()
     assert folder is not None
     run.summary["published_model"] = str(folder)

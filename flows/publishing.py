@@ -5,10 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import GateError
-from shardmill.features.fitted import Fitted
-from shardmill.features.served import Served
 from shardmill.files import atomically, read_json, write_json
-from shardmill.spec.features import Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Store, describe_folder
 
@@ -34,12 +31,6 @@ def check_gate(spec: Spec, evaluated: Artifact) -> None:
             f"The model was not published: {'; '.join(failures)}. Train longer or on other features, "
             "or change `gate` (`gate: []` publishes any model)."
         )
-
-
-def served_record(spec: Spec, analyzed: Artifact) -> Served:
-    if user := Fitted.load(analyzed.folder).user:
-        return Served(features={}, raw_schema=user.raw_schema, schema_inputs=user.serving_inputs)
-    return Served(features={name: each for name, each in spec.features.items() if not isinstance(each, Keep)})
 
 
 class Published:
@@ -69,13 +60,12 @@ class Published:
             write_json(self._pointer, {**self._current(), "condemned": faults[0]}, indent=1)
         return faults
 
-    def publish(self, evaluated: Artifact, served: Served) -> None:
+    def publish(self, evaluated: Artifact) -> None:
         version = 1 + max(
             (int(path.name) for path in self._versions.glob("[0-9]*") if path.name.isdecimal()), default=0
         )
         with atomically(self._versions / str(version)) as scratch:
             shutil.copytree(evaluated.folder / MODEL, scratch)
-            served.save(scratch)
         pointer = {"version": version, "evaluated": evaluated.digest, "metrics": evaluated.info["metrics"]}
         write_json(
             self._pointer, {**pointer, "files": describe_folder(self._versions / str(version))}, indent=1

@@ -183,7 +183,7 @@ class _Forecast:
         return self._reasons(self._store.slot("train", keys.train(self._spec, self.found["materialize"])))
 
     def evaluate(self) -> list[str]:
-        return self._reasons(self._store.slot("evaluate", keys.evaluate(self.found["train"])))
+        return self._reasons(self._store.slot("evaluate", keys.evaluate(self._spec, self.found["train"])))
 
     def publish(self) -> list[str]:
         try:

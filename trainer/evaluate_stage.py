@@ -1,26 +1,39 @@
 """The `evaluate` stage."""
 
+from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.features.fitted import transform_folder
+from shardmill.features.fitted import Fitted, transform_folder
+from shardmill.features.served import Served
+from shardmill.files import write_json
+from shardmill.spec.features import Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Slot
 from shardmill.user_code import changes
 
 from .checkpoints import assign, read_arrays
+from .details import class_details, regression_details
 from .export import export
 from .models import build_model
 from .scoring import Scorer
+from .slices import slice_metrics
 from .stage_inputs import VARIABLES, blaming_the_model, open_inputs
 from .steps import choose_device
 
 SAVED_MODEL = "model"
+DETAILS = "details.json"
 
 
-def evaluate(spec: Spec, slot: Slot, analyzed: Artifact, dataset: Artifact, trained: Artifact) -> None:
-    """Measure the trained model on the held-out splits, and export it with its transform."""
+def evaluate(
+    spec: Spec, slot: Slot, analyzed: Artifact, dataset: Artifact, trained: Artifact, chunks: Sequence[Path]
+) -> None:
+    """Measure the trained model on the held-out splits, and export it with its transform.
+
+    `chunks` hold the eval rows as they were ingested.
+    """
     choose_device()
     fitted, label, data = open_inputs(analyzed, dataset)
     folder = slot.fresh_folder()
@@ -31,12 +44,34 @@ def evaluate(spec: Spec, slot: Slot, analyzed: Artifact, dataset: Artifact, trai
         )
     assign(model.variables, read_arrays(trained.folder / VARIABLES))
 
-    test_rows = data.num_rows("test") if "test" in data._manifest.splits else 0
-    scorer, share_per_row = Scorer(model, label, data), 1 / (data.num_rows("eval") + test_rows)
+    split, test_rows = data._manifest.splits["eval"], 0
+    if "test" in data._manifest.splits:
+        test_rows = data.num_rows("test")
+    scorer, share_per_row = Scorer(model, label, data), 1 / (split.rows + test_rows)
     with blaming_the_model(spec):
         tally = scorer.tally("eval", share_per_row)
         info: dict[str, Any] = {"metrics": tally.metrics(), **asdict(tally.verdict())}
         if test_rows:
             info["test_metrics"] = scorer.tally("test", share_per_row).metrics()
-    export(model, fitted, transform_folder(analyzed.folder), folder / SAVED_MODEL)
+        if split.class_rows:
+            details = class_details(label, split.class_rows, scorer.scored("eval"))
+        else:
+            details = regression_details(info["metrics"]["rmse"], split.rows, scorer.scored("eval"))
+    saved = folder / SAVED_MODEL
+    export(model, fitted, transform_folder(analyzed.folder), saved)
+    _served(spec, fitted).save(saved)
+    if spec.report.slices:
+        details["slices"] = slice_metrics(spec, analyzed.folder, saved, chunks, split.rows)
+    write_json(folder / DETAILS, {"version": 1, **details})
     slot.commit(info)
+
+
+def _served(spec: Spec, fitted: Fitted) -> Served:
+    user = fitted.user
+    return Served(
+        features={name: each for name, each in spec.features.items() if not isinstance(each, Keep)},
+        raw_schema=user.raw_schema if user else None,
+        schema_inputs=user.serving_inputs if user else (),
+        label=spec.label,
+        classes=fitted.label.classes if fitted.label else (),
+    )

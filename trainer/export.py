@@ -20,14 +20,25 @@ def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> No
     label, transform = fitted.label, load_transform(fitted, source)
     assert label is not None
 
-    @tf.function(input_signature=[signature_of(transform.inputs)])
-    def serve(request: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+    traced = tf.function(input_signature=[signature_of(transform.inputs)])
+
+    @traced
+    def features(request: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         raw = {name: each.read(name, request) for name, each in transform.inputs.items()}
-        features = _as_stored(transform(*_with_row_count(raw)), fitted.columns)
-        return predictions(label, scores(model, label, features))
+        return _as_stored(transform(*_with_row_count(raw)), fitted.columns)
+
+    @traced
+    def scored(request: dict[str, tf.Tensor]) -> tf.Tensor:
+        return scores(model, label, features(request))
+
+    @traced
+    def serve(request: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
+        return predictions(label, scored(request))
 
     # The Keras model itself stays out, so that loading needs neither Keras nor the user's code.
     module = tf.Module()
+    # For later runs. A float32 probability rounds to 1 long before its logit stops growing.
+    module._features, module._scores = features, scored
     module.transform = transform.saved
     module.weights = [variable.value for variable in model.variables]
     module.tables = [

@@ -12,7 +12,7 @@ from shardmill.features.fitted import FittedLabel
 from .ranking import Ranking
 
 # One-sided: a model that has learnt nothing passes once in 200 times.
-_STANDARD_ERRORS = 2.58
+STANDARD_ERRORS = 2.58
 _ROUNDING = 1e-12
 
 
@@ -44,6 +44,15 @@ class Tally(ABC):
     def objective(self, class_weights: Sequence[float] | None) -> float:
         """The loss as training weighs it, which is what early stopping watches."""
         return self.metrics()["loss"]
+
+
+def row_losses(task: str, labels: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    if task == "regression":
+        return (scores - labels) ** 2
+    if task == "binary":
+        return np.logaddexp(0, np.where(labels == 1, -scores, scores))
+    shifted = scores - scores.max(axis=1, keepdims=True)
+    return np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(labels)), labels]
 
 
 def make_tally(label: FittedLabel) -> Tally:
@@ -80,9 +89,8 @@ class _Binary(_Classes):
         self._ranking = Ranking()
 
     def _add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> None:
-        positive = labels == 1
-        self._count(labels, scores > 0, np.logaddexp(0, np.where(positive, -scores, scores)), weights)
-        self._ranking.add(scores, positive, weights)
+        self._count(labels, scores > 0, row_losses("binary", labels, scores), weights)
+        self._ranking.add(scores, labels == 1, weights)
 
     def metrics(self) -> dict[str, float]:
         if not self._actual.all():
@@ -101,9 +109,7 @@ class _Binary(_Classes):
 
 class _Multiclass(_Classes):
     def _add(self, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> None:
-        shifted = scores - scores.max(axis=1, keepdims=True)
-        losses = np.log(np.exp(shifted).sum(axis=1)) - shifted[np.arange(len(labels)), labels]
-        self._count(labels, scores.argmax(axis=1), losses, weights)
+        self._count(labels, scores.argmax(axis=1), row_losses("multiclass", labels, scores), weights)
 
     def verdict(self) -> Verdict:
         actual, chosen = self._actual / self.weight, self._chosen / self.weight
@@ -115,7 +121,7 @@ class _Multiclass(_Classes):
 
 
 def _compare(metric: str, value: float, chance: float, variance: float) -> Verdict:
-    needed = chance + _STANDARD_ERRORS * math.sqrt(max(variance, 0.0))
+    needed = chance + STANDARD_ERRORS * math.sqrt(max(variance, 0.0))
     text = f"{metric} {value:.3f}, where guessing gives {chance:.3f} and luck up to {min(needed, 1):.3f}"
     return Verdict(value > needed + _ROUNDING, text)
 
@@ -141,7 +147,7 @@ class _Regression(Tally):
     def verdict(self) -> Verdict:
         gain, loss = self._gain / self.weight, self._squared / self.weight
         spread = float(self._gain_moments @ [gain**2, -2 * gain, 1])
-        margin = _STANDARD_ERRORS * math.sqrt(max(spread, 0.0)) / self.weight
+        margin = STANDARD_ERRORS * math.sqrt(max(spread, 0.0)) / self.weight
         constant, lucky = (math.sqrt(max(loss + gain - less, 0.0)) for less in (0.0, margin))
         text = (
             f"RMSE {math.sqrt(loss):.4g}, where the train mean gives {constant:.4g} "

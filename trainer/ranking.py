@@ -28,6 +28,17 @@ class Ranking:
         auc = negatives @ (found - positives / 2) / (found[-1] * mistaken[-1])
         return float(auc), float(positives @ (found / (found + mistaken)) / found[-1])
 
+    def curve(self, points: int) -> tuple[list[float], list[float]] | None:
+        """About so many false and true positive rates, evenly along the ROC curve. None with one class."""
+        sums = np.pad(self._levels()[:0:-1].cumsum(axis=1), [(0, 0), (1, 0)])
+        if not sums[:, -1].all():
+            return None
+        rates = sums / sums[:, -1:]
+        after = np.searchsorted(rates.sum(axis=0), np.linspace(0, 2, points // 2))
+        # With the corner before each, so that a long tie keeps both its ends.
+        false, true = rates[:, np.union1d(after, np.maximum(after - 1, 0))]
+        return false.tolist(), true.tolist()
+
     def untied_share(self) -> float:
         """What ties leave of the variance that AUC has by chance: 0 for a constant score."""
         weights = self._levels()[1:].sum(axis=0)

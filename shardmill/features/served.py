@@ -1,17 +1,20 @@
-"""How a published model is fed: its inputs' names, and the record of how their columns are read."""
+"""How an exported model is fed and what it predicts: its inputs' names, and the record kept with it."""
 
 import keyword
 import re
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from pydantic import BaseModel
 
-from shardmill.reading.fields import Field, feature_field
-from shardmill.spec.features import Feature
+from shardmill.errors import listing
+from shardmill.reading.fields import TIME, Field, feature_field
+from shardmill.spec.features import Feature, LabelSpec
 
 # TensorFlow reserves this folder of a SavedModel for files that it does not read itself.
-_RECORD = Path("assets.extra", "shardmill.json")
+EXTRA = "assets.extra"
+RECORD = f"{EXTRA}/shardmill.json"
 
 
 def signature_name(name: str) -> str:
@@ -29,14 +32,16 @@ class Served(BaseModel):
     features: dict[str, Feature]
     raw_schema: str | None = None
     schema_inputs: tuple[str, ...] = ()
+    label: LabelSpec | None = None  # the earliest records have none
+    classes: tuple[str, ...] = ()
 
     def save(self, model: Path) -> None:
-        (model / _RECORD).parent.mkdir(exist_ok=True)
-        (model / _RECORD).write_text(self.model_dump_json(indent=1))
+        (model / EXTRA).mkdir(exist_ok=True)
+        (model / RECORD).write_text(self.model_dump_json(indent=1), encoding="utf-8")
 
     @classmethod
     def load(cls, model: Path) -> "Served":
-        return cls.model_validate_json((model / _RECORD).read_bytes())
+        return cls.model_validate_json((model / RECORD).read_bytes())
 
     def fields(self) -> dict[str, Field]:
         """By the name of the input that each one feeds."""
@@ -51,3 +56,31 @@ class Served(BaseModel):
             for field in input_fields(self.raw_schema)
             if field.column in self.schema_inputs
         }
+
+    def columns_among(self, ingested: Iterable[Field]) -> dict[str, str]:
+        """For each input that has one, the name of an ingested field that reads its column as it needs."""
+        names = {
+            replace(field, name=""): field.name
+            for field in ingested
+            if field.name not in ("label", "weight", TIME)
+        }
+        wanted = {name: replace(field, name="", raw=False) for name, field in self.fields().items()}
+        return {name: names[field] for name, field in wanted.items() if field in names}
+
+    def other_question(self, label: LabelSpec, classes: Iterable[str]) -> str | None:
+        """Why this model does not predict `label`, if so. A multiclass label may gain or lose classes."""
+        own = self.label
+        if own is None:
+            return "it was published without a record of its label"
+        if own.column != label.column:
+            return f"it predicts {own.column!r}, and the label is now {label.column!r}"
+        if own.task != label.task:
+            return f"its task is {own.task}, and the task is now {label.task}"
+        if own.above != label.above:
+            return "`label.above` has changed"
+        if set(own.positive or ()) != set(label.positive or ()):
+            return "`label.positive` has changed"
+        now = tuple(classes)
+        if now != self.classes and (own.task == "binary" or not set(now) & set(self.classes)):
+            return f"its classes are {listing(self.classes)}, and they are now {listing(now)}"
+        return None

@@ -1,0 +1,90 @@
+"""Score the candidate and the published model on the same eval rows, each through its own transform."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import tensorflow as tf
+
+from shardmill import progress
+from shardmill.errors import listing
+from shardmill.features.fitted import FittedLabel
+from shardmill.store import Artifact, Slot
+
+from .ingested_rows import Exported, Truth, read_rows
+from .metrics import STANDARD_ERRORS, make_tally, row_losses
+from .steps import choose_device
+
+# The chance that a model is taken to give a class that it does not know. With 0, its loss would be infinite.
+_UNKNOWN_CLASS = 1e-7
+
+
+def compare(
+    slot: Slot,
+    analyzed: Artifact,
+    candidate: Path,
+    live: Path,
+    columns: Mapping[str, str],
+    chunks: Sequence[Path],
+    row_count: int,
+) -> None:
+    """`columns` names the column of `chunks` that feeds each input of the live model."""
+    choose_device()
+    slot.fresh_folder()
+    truth, models = Truth(analyzed.folder), (Exported(candidate), Exported(live, columns))
+    assert truth.fitted.label is not None
+    now, before = (model.served.classes for model in models)
+    label = truth.fitted.label.model_copy(update={"classes": tuple(dict.fromkeys([*now, *before]))})
+    tallies = [make_tally(label) for _ in models]
+    total, moments = 0.0, np.zeros(3)  # sums of weight² times a row's extra loss to the powers 0, 1 and 2
+    for rows in read_rows(chunks):
+        labels, weights = truth(rows)
+        weights = np.ones(len(labels)) if weights is None else weights.astype(np.float64)
+        ours = models[0].scores(rows)
+        try:
+            theirs = models[1].scores(rows)
+        except tf.errors.InvalidArgumentError as error:
+            slot.commit({"obstacle": f"it refuses the eval rows ({_complaint(error)})"})
+            return
+        if not np.isfinite(theirs).all():
+            slot.commit({"obstacle": "it gives NaN or infinity for some eval rows"})
+            return
+        scores = _in_classes(label, now, ours), _in_classes(label, before, theirs)
+        for tally, each in zip(tallies, scores, strict=True):
+            tally.add(labels, each, weights)
+        extra = np.subtract(*(row_losses(label.task, labels, each) for each in scores))
+        total += float(weights @ extra)
+        moments += [weights**2 @ extra**power for power in range(3)]
+        progress.emit(progress.Advance(rows.num_rows, rows.num_rows / row_count))
+    if not (weight := tallies[0].weight):
+        slot.commit({"obstacle": "the eval rows that it can read all have the weight 0"})
+        return
+    spread = float(moments @ [(total / weight) ** 2, -2 * total / weight, 1])
+    info = {
+        "rows": row_count,
+        "metrics": tallies[0].metrics(),
+        "published_metrics": tallies[1].metrics(),
+        "loss_by_chance": STANDARD_ERRORS * math.sqrt(max(spread, 0.0)) / weight,
+    }
+    if new := [name for name in now if name not in before]:
+        text = f"The published model does not know the classes {listing(new)}, so it gets their rows wrong."
+        progress.emit(progress.Note(text))
+    slot.commit(info)
+
+
+def _in_classes(label: FittedLabel, own: Sequence[str], scores: np.ndarray) -> np.ndarray:
+    """A model's scores, with one for each class that either model knows."""
+    scores = scores.astype(np.float64)
+    if tuple(own) == label.classes:
+        return scores
+    places = {name: place for place, name in enumerate(label.classes)}
+    wide = np.full((len(scores), len(places)), -np.inf)
+    wide[:, [places[name] for name in own]] = scores
+    floor = np.logaddexp.reduce(scores, axis=1, keepdims=True) + math.log(_UNKNOWN_CLASS)
+    return np.where(np.isinf(wide), floor, wide)
+
+
+def _complaint(error: tf.errors.OpError) -> str:
+    lines = [line.strip() for line in error.message.splitlines() if line.strip()]
+    return next((line for line in lines if line.startswith("assertion failed")), lines[-1])

@@ -1,0 +1,162 @@
+"""Metrics by slice: the eval rows, grouped by the raw values of each feature in `report.slices`."""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import tensorflow as tf
+
+from shardmill import progress
+from shardmill.errors import suggest
+from shardmill.features.encoding import class_name
+from shardmill.features.output_values import flat_values
+from shardmill.reading.cells import Habits, floats, is_list, plain
+from shardmill.reading.lists import lengths_of
+from shardmill.reading.tfx_schema import INPUT_PREFIX
+from shardmill.reading.tokens import to_tokens
+from shardmill.spec.pipeline import Spec
+
+from .ingested_rows import Exported, Truth, read_rows
+from .metrics import Tally, make_tally
+
+_MOST_VALUES, _RANGES = 20, 5
+_COUNTED_VALUES, _SAMPLED_VALUES = 10_000, 100_000
+_OTHER, _MISSING = "(other)", "(missing)"
+
+
+class _Slicer:
+    """It surveys all of a feature's values, settles the slices, and then places rows in them."""
+
+    def __init__(self, is_time: bool, rows: int) -> None:
+        self._is_time, self._stride = is_time, -(-rows // _SAMPLED_VALUES)
+        self._counts: Counter[bytes] = Counter()
+        self._numbers: list[np.ndarray] = []
+        self._numeric = True
+        self._edges: np.ndarray | None = None
+        self._tokens: list[bytes] = []
+        self.names: list[str] = []
+
+    def survey(self, values: pa.Array) -> None:
+        if pa.types.is_floating(values.type) or pa.types.is_integer(values.type):
+            numbers = floats(values)
+            self._numbers.append(numbers[np.isfinite(numbers)][:: self._stride].copy())
+        elif values.null_count < len(values):
+            self._numeric = False
+        counted = pc.value_counts(_tokens(values))
+        self._counts.update(dict(zip(*(each.to_pylist() for each in counted.flatten()), strict=True)))
+        if len(self._counts) > 2 * _COUNTED_VALUES:
+            self._counts = Counter(dict(self._counts.most_common(_COUNTED_VALUES)))
+
+    def settle(self) -> None:
+        del self._counts[b""]
+        if self._numeric and len(self._counts) > _MOST_VALUES:
+            sample = np.concatenate(self._numbers)
+            edges = np.quantile(sample, np.arange(1, _RANGES) / _RANGES, method="higher")
+            # A range's name must say truly which rows it holds, so the edges are rounded as they are shown.
+            digits = 2 - int(np.floor(np.log10(np.ptp(edges) or np.ptp(sample) or 1)))
+            self._edges = np.unique(edges.round(0 if self._is_time else digits))
+            shown = [self._spelt(each) for each in self._edges]
+            between = (f"{low} to under {high}" for low, high in itertools.pairwise(shown))
+            names = [f"under {shown[0]}", *between, f"{shown[-1]} and over"]
+        else:
+            self._tokens = [token for token, _ in self._counts.most_common(_MOST_VALUES)]
+            if self._numeric:
+                self._tokens.sort(key=float)
+            names = [self._spelt(float(each)) if self._is_time else class_name(each) for each in self._tokens]
+        self.names = [*names, _OTHER, _MISSING]
+
+    def _spelt(self, number: float) -> str:
+        if self._is_time:
+            return f"{datetime.fromtimestamp(number, UTC):%Y-%m-%d %H:%M:%S}".removesuffix(" 00:00:00")
+        return f"{number + 0.0:.15g}"
+
+    def members(self, values: pa.Array, lengths: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each slice's rows. A row with several values is in the slice of each."""
+        other, missing = len(self.names) - 2, len(self.names) - 1
+        if self._edges is not None:
+            numbers = floats(values)
+            places = np.where(np.isnan(numbers), missing, np.searchsorted(self._edges, numbers, side="right"))
+        else:
+            found = pc.index_in(_tokens(values), pa.array([*self._tokens, b""], pa.large_binary()))
+            places = np.array([*range(other), missing, other])[found.fill_null(missing).to_numpy()]
+        rows = np.concatenate([np.repeat(np.arange(len(lengths)), lengths), np.flatnonzero(lengths == 0)])
+        places = np.pad(places, (0, len(rows) - len(places)), constant_values=missing)
+        for place in np.unique(places).tolist():
+            yield place, np.unique(rows[places == place])
+
+
+def _tokens(values: pa.Array) -> pa.Array:
+    return plain(to_tokens(values, Habits()))
+
+
+def _values(rows: pa.RecordBatch, name: str, truth: Truth) -> tuple[pa.Array, np.ndarray]:
+    """A feature's values, or else a `preprocessing_fn`'s input's or output's, and how many each row has."""
+    for column in (name, INPUT_PREFIX + name):
+        if column in rows.schema.names:
+            cells = rows[column]
+            if is_list(cells.type):
+                return plain(cells.flatten()), lengths_of(cells)
+            return plain(cells), np.ones(len(cells), np.int64)
+    tensor = truth.outputs(rows)[name]
+    if isinstance(tensor, tf.Tensor):
+        flat = tensor.numpy().reshape(rows.num_rows, -1)
+        return pa.array(flat.ravel()), np.full(len(flat), flat.shape[1])
+    values, lengths = flat_values(tensor, name)
+    return pa.array(values), lengths
+
+
+def _usable(spec: Spec, first: pa.RecordBatch, truth: Truth) -> Iterator[str]:
+    """A slice is not worth a night's model, so a name that cannot be used only warns."""
+    known = {name: each.type for name, each in spec.features.items()}
+    if truth.fitted.user:
+        raw = (
+            each.removeprefix(INPUT_PREFIX) for each in first.schema.names if each.startswith(INPUT_PREFIX)
+        )
+        known |= dict.fromkeys([*raw, *truth.outputs(first)], "")
+    for name in dict.fromkeys(spec.report.slices):
+        if name not in known:
+            text = f"report.slices: the preprocessing_fn has no input or output {name!r}. "
+            progress.emit(progress.Note(text + suggest(name, known), warning=True))
+        elif known[name] == "image":
+            progress.emit(progress.Note(f"report.slices: the image {name!r} has no slices.", warning=True))
+        else:
+            yield name
+
+
+def slice_metrics(
+    spec: Spec, analyzed: Path, model: Path, chunks: Sequence[Path], row_count: int
+) -> dict[str, list[dict[str, Any]]]:
+    truth, exported = Truth(analyzed), Exported(model)
+    label, times = truth.fitted.label, {n for n, each in spec.features.items() if each.type == "timestamp"}
+    assert label is not None
+    slicers = {
+        name: _Slicer(name in times, row_count) for name in _usable(spec, next(read_rows(chunks)), truth)
+    }
+    for rows in read_rows(chunks):
+        for name, slicer in slicers.items():
+            slicer.survey(_values(rows, name, truth)[0])
+    for slicer in slicers.values():
+        slicer.settle()
+
+    tallies: dict[tuple[str, int], Tally] = defaultdict(lambda: make_tally(label))
+    counts: Counter[tuple[str, int]] = Counter()
+    for rows in read_rows(chunks):
+        (labels, weights), scores = truth(rows), exported.scores(rows)
+        for name, slicer in slicers.items():
+            for place, own in slicer.members(*_values(rows, name, truth)):
+                tallies[name, place].add(labels[own], scores[own], None if weights is None else weights[own])
+                counts[name, place] += len(own)
+    return {
+        name: [
+            {"value": value, "rows": counts[name, place], "metrics": tally.metrics() if tally.weight else {}}
+            for place, value in enumerate(slicer.names)
+            if (tally := tallies.get((name, place)))
+        ]
+        for name, slicer in slicers.items()
+    }
