@@ -14,6 +14,9 @@ from shardmill.features.encoding import class_name
 from shardmill.features.fitting import check_class_count
 from shardmill.features.partials import token_counts, write_partials
 from shardmill.files import atomically, describe_file
+from shardmill.profiles.columns import Column, ProfileSum
+from shardmill.profiles.describing import describe_rows
+from shardmill.profiles.storage import read_profile, write_profile
 from shardmill.reading.fields import TIME, Reading
 from shardmill.reading.images import image_form
 from shardmill.reading.tokens import kept_dtype
@@ -25,6 +28,7 @@ from shardmill.tallies import merge_kept, sum_counts
 from .chunks import write_chunk
 
 _COUNTED = ("read", *SPLITS, "rejected", "unlabelled")
+_MERGED_PROFILE = "merged.profile"
 
 
 class PieceWriter:
@@ -37,9 +41,10 @@ class PieceWriter:
         self._labels: dict[str, Counter[str]] = {split: Counter() for split in SPLITS}
         # The dtypes of each `keep` column, and the forms of each image.
         self._kept: dict[str, list[str]] = {}
+        self._profile, self._stem = ProfileSum(), ""
 
     def write(self, stem: str, typed: TypedRows) -> None:
-        usable = typed.usable
+        usable, self._stem = typed.usable, stem
         self._rows.update(read=typed.read, rejected=len(typed.rejects))
         if typed.rejects:
             with atomically(self._folder / f"{stem}.rejected") as scratch:
@@ -47,7 +52,9 @@ class PieceWriter:
             self._rejects.append(self._finished(f"{stem}.rejected"))
         if "label" in typed.rows.schema.names:
             unlabelled = usable & is_missing(typed.rows["label"])
-            self._rows["unlabelled"] += int(unlabelled.sum())
+            if count := int(unlabelled.sum()):
+                self._rows["unlabelled"] += count
+                self._profile.add({"label": Column(count, count)})
             usable = usable & ~unlabelled
         for position, split in enumerate(SPLITS):
             chosen = usable & (typed.splits == position)
@@ -81,13 +88,15 @@ class PieceWriter:
             elif field.name == "label" and field.kind == "token" and not self._reading.optional:
                 self._labels[split] += count_classes(cells)
                 check_class_count(len(self._labels[split]), field.column)
+        partials = {}
         if split == "train":
             summarized = [
                 each.name for each in fields if each.kind not in ("keep", "image") and not each.wrap
             ]
             with atomically(self._folder / f"{stem}.partials") as scratch:
-                write_partials(scratch, rows, summarized)
+                partials = write_partials(scratch, rows, summarized)
             chunk["partials"] = self._finished(f"{stem}.partials")
+        self._profile.add(describe_rows(rows, fields, partials))
         self._chunks.append(chunk)
         self._rows[split] += rows.num_rows
 
@@ -96,7 +105,11 @@ class PieceWriter:
         return name
 
     def record(self) -> dict[str, Any]:
-        info = {"rows": self._rows, "chunks": self._chunks, "rejects": self._rejects}
+        profile = None
+        if columns := self._profile.total():
+            write_profile(self._folder / f"{self._stem}.profile", columns)
+            profile = self._finished(f"{self._stem}.profile")
+        info = {"rows": self._rows, "chunks": self._chunks, "rejects": self._rejects, "profile": profile}
         return {"files": self._files, "info": {**info, "labels": self._labels, "kept": self._kept}}
 
 
@@ -118,5 +131,16 @@ def commit_pieces(slot: Slot, records: Sequence[dict[str, Any]]) -> None:
         "kept": merge_kept(each["kept"] for each in infos),
     }
     files = {name: entry for record in records for name, entry in record["files"].items()}
+    profiles = [each["profile"] for each in infos if each["profile"]]
+    profile, spare = (_MERGED_PROFILE, profiles) if len(profiles) > 1 else (next(iter(profiles), None), [])
+    if spare:
+        total = ProfileSum()
+        for name in spare:
+            total.add(read_profile(slot.folder / name))
+            del files[name]
+        write_profile(slot.folder / _MERGED_PROFILE, total.total())
+        files[_MERGED_PROFILE] = describe_file(slot.folder / _MERGED_PROFILE)
     # The key alone stands for the content: the same inputs always give the same rows.
-    slot.commit(info, files, digest=slot.key)
+    slot.commit({**info, "profile": profile}, files, digest=slot.key)
+    for name in spare:
+        (slot.folder / name).unlink()

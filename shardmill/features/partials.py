@@ -73,6 +73,9 @@ class Summary:
         )
 
 
+Summarized = tuple[Summary, pa.RecordBatch]
+
+
 def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
     """The tokens that occur, without the missing one. A token may be listed more than once."""
     counts = np.bincount(tokens.indices.to_numpy(), minlength=len(tokens.dictionary))
@@ -80,7 +83,7 @@ def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
     return tokens.dictionary.filter(used), counts[used]
 
 
-def summarize(column: pa.Array) -> tuple[Summary, pa.RecordBatch]:
+def summarize(column: pa.Array) -> Summarized:
     longest = 0
     if is_list(column.type):
         column, longest = column.flatten(), int(lengths_of(column).max(initial=0))
@@ -99,11 +102,13 @@ def summarize(column: pa.Array) -> tuple[Summary, pa.RecordBatch]:
     )
 
 
-def write_partials(path: Path, rows: pa.RecordBatch, names: Sequence[str]) -> None:
+def write_partials(path: Path, rows: pa.RecordBatch, names: Sequence[str]) -> dict[str, Summarized]:
+    """Returns what it wrote."""
+    written = {name: summarize(rows[name]) for name in names}
     with pa.ipc.new_file(path, _SCHEMA.with_metadata({"fields": json.dumps(list(names))})) as writer:
-        for name in names:
-            summary, items = summarize(rows[name])
+        for summary, items in written.values():
             writer.write_batch(items, custom_metadata={"summary": json.dumps(asdict(summary))})
+    return written
 
 
 def read_partials(path: Path, names: Sequence[str]) -> Iterator[tuple[str, Summary, pa.RecordBatch]]:

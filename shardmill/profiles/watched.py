@@ -1,0 +1,41 @@
+"""The columns that checks look at, by the names that the spec and the messages give them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardmill.errors import SpecError
+from shardmill.reading.fields import TIME, Field
+from shardmill.spec.pipeline import Spec
+
+
+@dataclass(frozen=True)
+class Watched:
+    name: str
+    field: Field
+
+    @property
+    def title(self) -> str:
+        if self.name == "label":
+            return f"the label {self.field.column!r}"
+        return repr(self.name) + f" (column {self.field.column!r})" * (self.field.column != self.name)
+
+    @property
+    def holds_numbers(self) -> bool:
+        return self.field.kind in ("number", "integer", "timestamp", "image")
+
+
+def watched_columns(spec: Spec, fields: Sequence[Field]) -> list[Watched]:
+    """Raises SpecError where the checks name another column, or one that cannot have their rule."""
+    own = {field.name: field for field in fields if not field.wrap and field.name != TIME}
+    inputs = {
+        field.name if field.column in own else field.column: field
+        for field in fields
+        if field.wrap and not (spec.label and field.column == spec.label.column)
+    }
+    kinds = {name: "category" if field.kind == "token" else "number" for name, field in inputs.items()}
+    try:
+        spec.checks.check_columns(spec.features, spec.label, kinds)
+    except ValueError as error:
+        raise SpecError(str(error)) from None
+    ordered = {name: own[name] for name in spec.features} | inputs | own
+    return [Watched(name, field) for name, field in ordered.items()]
