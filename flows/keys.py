@@ -6,6 +6,7 @@ from dataclasses import asdict
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
 
+from shardmill import user_code
 from shardmill.files import hash_file, hash_json
 from shardmill.hooks import hook_file
 from shardmill.reading.fields import Reading
@@ -36,7 +37,8 @@ _CODE = {
     "shards": (1, "numpy", "tfx-bsl"),
     "materialize": (1,),
     "train": (2, "keras", "tensorflow"),
-    "evaluate": (3, "keras", "tensorflow"),
+    "evaluate": (4, "keras", "tensorflow"),
+    "compare": (1, "tensorflow"),
 }
 
 
@@ -136,3 +138,14 @@ def train(spec: Spec, dataset: Artifact) -> Inputs:
 
 def evaluate(spec: Spec, trained: Artifact) -> Inputs:
     return {**own_inputs(spec, "evaluate"), "weights": trained.digest}
+
+
+def model(trained: Artifact) -> str:
+    """What makes two exported models the same. A SavedModel's bytes differ each time that it is written."""
+    files = {name: trained.record["files"].get(name) for name in ("variables.npz", user_code.RECORD)}
+    return hash_json([trained.folder.name, files, _code("evaluate")])
+
+
+def compare(candidate: str, live: str) -> Inputs:
+    """The candidate stands for the eval rows too, since its key covers all the data."""
+    return {"code": _code("compare"), "candidate": candidate, "live": live}

@@ -1,11 +1,20 @@
 """The stages from shards to a published model."""
 
-from shardmill.errors import DataError
+from typing import Any
+
+from shardmill import progress
+from shardmill.errors import DataError, ShardmillError
+from shardmill.features.served import Served
+from shardmill.store import Slot
 
 from . import keys
+from .comparison import chunks_of, compare
 from .context import Context, StageResult
 from .display import plural
-from .publishing import MODEL, Published, check_gate
+from .gate import check_gate
+from .provenance import provenance
+from .publishing import MODEL, Published, Version
+from .starting_point import starting_point
 
 
 def train(run: Context) -> StageResult:
@@ -14,26 +23,30 @@ def train(run: Context) -> StageResult:
             f"None of the {rows['read']:,} rows is in the eval split, which training needs. "
             "Raise `split.eval`, or stop with `--until materialize`."
         )
-    upstream = run.artifacts["analyze"], run.artifacts["materialize"]
-    artifact, ran = run.ensure(
-        "train",
-        run.store.slot("train", keys.train(run.spec, upstream[1])),
-        lambda slot: run.execute("_trainer.train_stage:train", run.spec, slot, *upstream),
-    )
+    analyzed, dataset = run.artifacts["analyze"], run.artifacts["materialize"]
+    start = starting_point(run.spec, run.store, analyzed, dataset, "train" in run.forced)
+    start.pin(run.spec, run.store, dataset)
+
+    def make(slot: Slot) -> None:
+        warm: tuple[Any, ...] = ()
+        if start.version:
+            columns = Served.load(start.version.folder).columns_among(run.partitions[0].task.reading.fields)
+            warm = start.version.folder, columns, chunks_of([each.used for each in run.partitions], "train")
+        elif start.why_cold:
+            progress.emit(progress.Note(f"Training starts from scratch: {start.why_cold}."))
+        run.execute("_trainer.train_stage:train", run.spec, slot, analyzed, dataset, *warm)
+
+    artifact, ran = run.ensure("train", start.slot, make)
     info = artifact.info
     run.summary |= {"training": str(artifact.folder), "device": info["device"]}
+    origin = f", from version {info['started_from']}" if info.get("started_from") else ""
     early = f", stopped early (best: {info['best_epoch']})" if info["stopped_early"] else ""
-    return StageResult(ran, f"{plural(info['epochs'], 'epoch')} on {info['device']}{early}")
+    return StageResult(ran, f"{plural(info['epochs'], 'epoch')} on {info['device']}{origin}{early}")
 
 
 def evaluate(run: Context) -> StageResult:
     upstream = [run.artifacts[stage] for stage in ("analyze", "materialize", "train")]
-    chunks = [
-        each.used.folder / chunk["file"]
-        for each in run.partitions
-        for chunk in each.used.info["chunks"]
-        if chunk["split"] == "eval"
-    ]
+    chunks = chunks_of([each.used for each in run.partitions], "eval")
     artifact, ran = run.ensure(
         "evaluate",
         run.store.slot("evaluate", keys.evaluate(run.spec, upstream[2])),
@@ -48,10 +61,64 @@ def evaluate(run: Context) -> StageResult:
 
 def publish(run: Context) -> StageResult:
     published, evaluated = Published(run.store), run.artifacts["evaluate"]
-    check_gate(run.spec, evaluated)
-    if ran := "publish" in run.forced or not published.holds(evaluated):
-        published.publish(evaluated)
-    folder = published.folder()
-    assert folder is not None
-    run.summary["published_model"] = str(folder)
-    return StageResult(ran, f"version {folder.name}")
+    model, forced = keys.model(run.artifacts["train"]), "publish" in run.forced
+    published.heal()
+    mended = _mend(published, model)
+    live, comparison, previous = published.live, None, None
+    if live:
+        run.summary["published_model"] = str(live.folder)
+        if model in live.withdrawn and not forced:
+            return StageResult(mended, _held_back(run, published, live, model))
+        if live.model == model:
+            comparison, previous = live.record["comparison"], live.record["previous"]
+        else:
+            comparison, previous = compare(run, published, model), live.number
+    _summarize(run, comparison)
+    is_live = live is not None and live.model == model
+    check_gate(run.spec, evaluated, None if is_live else comparison)
+    if live and is_live and not forced and not published.damage():
+        return StageResult(False, f"version {live.number}")
+    record = {
+        "model": model,
+        "evaluated": evaluated.digest,
+        "previous": previous,
+        "started_from": run.artifacts["train"].info.get("started_from"),
+        **{key: evaluated.info[key] for key in ("metrics", "test_metrics") if key in evaluated.info},
+        "comparison": comparison,
+        **provenance(run),
+        "withdrawn": [each for each in live.withdrawn if each != model] if live else [],
+    }
+    version = published.publish(evaluated.folder / MODEL, record)
+    run.summary["published_model"] = str(version.folder)
+    return StageResult(True, f"version {version.number}")
+
+
+def _summarize(run: Context, comparison: dict[str, Any] | None) -> None:
+    if comparison and "published_metrics" in comparison:
+        run.summary["published_metrics"] = comparison["published_metrics"]
+
+
+def _mend(published: Published, model: str) -> bool:
+    """A damaged live version that this run cannot make again may have a whole copy, after a rollback."""
+    live, damage = published.live, published.damage()
+    if not (live and damage and live.model != model and (copy := published.whole_copy(live.model))):
+        return False
+    progress.emit(progress.Note(f"{damage[0]}, so version {copy.number} is copied again.", warning=True))
+    published.publish(copy.folder, live.record)
+    return True
+
+
+def _held_back(run: Context, published: Published, live: Version, model: str) -> str:
+    if damage := published.damage():
+        raise ShardmillError(
+            f"The live model is damaged ({damage[0]}), and this run's was rolled back. Choose another with "
+            "`shardmill rollback --to N`, or publish this one with `--force publish`."
+        )
+    known = run.store.slot("compare", keys.compare(model, live.model)).find()
+    _summarize(run, known.info if known else None)
+    run.summary["rolled_back"] = True
+    text = (
+        f"This model was rolled back, so version {live.number} stays live. `--force publish` overrides that."
+    )
+    progress.emit(progress.Note(text, warning=True))
+    return f"rolled back; version {live.number} stays live"

@@ -14,9 +14,11 @@ from . import keys
 from .baseline import Baseline
 from .cache import spoilage
 from .display import plural
+from .gate import check_gate
 from .partitions import Ingested, place_in_time
 from .planning import IngestPlan, planning, stages_to_run
-from .publishing import Published, check_gate
+from .publishing import Published
+from .starting_point import starting_point
 
 STATUS_VERSION = 1
 # The inputs that are another stage's result, or otherwise not a key of the spec.
@@ -27,7 +29,7 @@ _WORDING = {
     "weights": "the trained model",
     "order": "the order of features",
 }
-_BOOKKEEPING = ("baseline", "names")
+_BOOKKEEPING = ("baseline", "names", "start")
 
 
 def status(spec: Spec) -> dict[str, Any]:
@@ -180,14 +182,22 @@ class _Forecast:
         return reasons or self._reasons(slot)
 
     def train(self) -> list[str]:
-        return self._reasons(self._store.slot("train", keys.train(self._spec, self.found["materialize"])))
+        start = starting_point(self._spec, self._store, self.found["analyze"], self.found["materialize"])
+        return self._reasons(start.slot)
 
     def evaluate(self) -> list[str]:
         return self._reasons(self._store.slot("evaluate", keys.evaluate(self._spec, self.found["train"])))
 
     def publish(self) -> list[str]:
+        published, model, comparison = Published(self._store), keys.model(self.found["train"]), None
+        live = published.live
+        if live and model in live.withdrawn:
+            return published.damage()
+        if live and live.model != model:
+            known = self._store.slot("compare", keys.compare(model, live.model)).find()
+            comparison = known and {"version": live.number, **known.info}
         try:
-            check_gate(self._spec, self.found["evaluate"])
+            check_gate(self._spec, self.found["evaluate"], comparison)
         except GateError:
             return ["the model fails the gate"]
-        return [] if Published(self._store).holds(self.found["evaluate"]) else ["this model is not published"]
+        return published.damage() if live and live.model == model else ["this model is not published"]

@@ -71,7 +71,10 @@ def collect_garbage(spec: Spec, keep: int, dry_run: bool) -> str:
             needed |= {("analyze", accepted.get("analyze"))}
             needed |= {("validate", accepted.get(role)) for role in ("validate", "fitted_on")}
             doomed += [
-                path for run in runs if run not in kept for path in (run, home / "logs" / f"{run.stem}.log")
+                path
+                for run in runs
+                if run not in kept
+                for path in (run, home / "logs" / f"{run.stem}.log", home / "reports" / f"{run.stem}.html")
             ]
             doomed += [path for path in (home / "scratch").rglob("*") if not path.is_dir()]
             doomed += [path for each in home.glob(f"models/.*{PARTIAL_SUFFIX}") for path in each.rglob("*")]
@@ -95,7 +98,9 @@ def _own_files(folder: Path) -> list[Path]:
     if artifact := open_artifact(folder):
         return [folder / RECORD, *(folder / name for name in artifact.record["files"])]
     # Unfinished work has no list of files. It is known by the names that the stages give them.
-    ours = r"\d{5}[.-].*|(train|eval|test)-\d{5}\..*|\..*\.partial|user_code\.json|fitted\.json"
+    ours = (
+        r"\d{5}[.-].*|(train|eval|test)-\d{5}\..*|\..*\.partial|(user_code|fitted|details|histograms)\.json"
+    )
     parts = ("checkpoints", "tensorboard", "vocabularies", "transform", "model", "train", "eval", "test")
     return [
         path

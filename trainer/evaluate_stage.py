@@ -22,6 +22,7 @@ from .scoring import Scorer
 from .slices import slice_metrics
 from .stage_inputs import VARIABLES, blaming_the_model, open_inputs
 from .steps import choose_device
+from .warm_start import leave_for_warm_starts
 
 SAVED_MODEL = "model"
 DETAILS = "details.json"
@@ -37,7 +38,7 @@ def evaluate(
     choose_device()
     fitted, label, data = open_inputs(analyzed, dataset)
     folder = slot.fresh_folder()
-    model = build_model(spec, fitted)
+    model = build_model(spec, fitted, trained.info.get("least_widths"))
     if changed := changes(spec, trained.folder):
         raise ShardmillError(
             f"{changed[0]} since training began, so the weights may not fit. Run again to retrain."
@@ -60,6 +61,7 @@ def evaluate(
     saved = folder / SAVED_MODEL
     export(model, fitted, transform_folder(analyzed.folder), saved)
     _served(spec, fitted).save(saved)
+    leave_for_warm_starts(model, fitted, analyzed, saved)
     if spec.report.slices:
         details["slices"] = slice_metrics(spec, analyzed.folder, saved, chunks, split.rows)
     write_json(folder / DETAILS, {"version": 1, **details})

@@ -25,7 +25,7 @@ def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> No
     @traced
     def features(request: dict[str, tf.Tensor]) -> dict[str, tf.Tensor]:
         raw = {name: each.read(name, request) for name, each in transform.inputs.items()}
-        return _as_stored(transform(*_with_row_count(raw)), fitted.columns)
+        return as_stored(transform(*_with_row_count(raw)), fitted.columns)
 
     @traced
     def scored(request: dict[str, tf.Tensor]) -> tf.Tensor:
@@ -60,7 +60,7 @@ def _with_row_count(raw: dict[str, Any]) -> tuple[dict[str, Any], tf.Tensor]:
     return checked((raw, counts[0]), counts == counts[0], message, counts)
 
 
-def _as_stored(outputs: Mapping[str, Any], columns: Sequence[Column]) -> dict[str, tf.Tensor]:
+def as_stored(outputs: Mapping[str, Any], columns: Sequence[Column]) -> dict[str, tf.Tensor]:
     """The transform's outputs exactly as the trainer read them from the shards."""
     tensors, features = dict(outputs), {}
     for column in columns:

@@ -28,8 +28,11 @@ _CNN_PLACES = 64
 Tensors = Mapping[str, keras.KerasTensor]
 
 
-def build_model(spec: Spec, fitted: Fitted) -> keras.Model:
-    """A seeded model from the input columns, by name, to logits or to the label in its own units."""
+def build_model(spec: Spec, fitted: Fitted, least_widths: Mapping[str, int] | None = None) -> keras.Model:
+    """A seeded model from the input columns, by name, to logits or to the label in its own units.
+
+    `least_widths` keeps embeddings from narrowing as vocabularies shrink, so a warm start loses nothing.
+    """
     assert fitted.label is not None
     keras.utils.set_random_seed(spec.train.seed)
     columns = [column for column in fitted.columns if column.is_input]
@@ -40,7 +43,7 @@ def build_model(spec: Spec, fitted: Fitted) -> keras.Model:
     if spec.model_type == "linear":
         output = _linear(inputs, columns, width)
     else:
-        output = _network(inputs, columns, width, spec.model, convolves=spec.model_type == "cnn")
+        output = _network(inputs, columns, width, spec.model, spec.model_type == "cnn", least_widths or {})
     return as_model(inputs, in_label_units(output, fitted.label))
 
 
@@ -52,12 +55,19 @@ def start_at_base_rates(model: keras.Model, class_totals: np.ndarray) -> None:
 
 
 def _network(
-    inputs: Tensors, columns: Sequence[Column], width: int, model: ModelSpec, convolves: bool
+    inputs: Tensors,
+    columns: Sequence[Column],
+    width: int,
+    model: ModelSpec,
+    convolves: bool,
+    least_widths: Mapping[str, int],
 ) -> keras.KerasTensor:
     parts = _numbers(inputs, columns)
     parts += map(_convolved if convolves else _flat, _images(inputs, columns))
     parts += [
-        _embedded(inputs, column, _embedding_width(column.ids), "uniform")
+        _embedded(
+            inputs, column, max(_embedding_width(column.ids), least_widths.get(column.name, 0)), "uniform"
+        )
         for column in columns
         if column.role == "id" and column.ids
     ]
@@ -139,7 +149,9 @@ def _mask(inputs: Tensors, column: Column) -> keras.KerasTensor | None:
 def _mean_where(vectors: keras.KerasTensor, mask: keras.KerasTensor) -> keras.KerasTensor:
     """Zero for an empty list, where Keras's own pooling gives NaN."""
     weights = ops.expand_dims(mask, -1)
-    return ops.sum(vectors * weights, axis=1) / ops.maximum(ops.sum(weights, axis=1), 1.0)
+    mean = ops.sum(vectors * weights, axis=1) / ops.maximum(ops.sum(weights, axis=1), 1.0)
+    mean.mean_of = vectors  # for `layout.trace`
+    return mean
 
 
 def _flat(values: keras.KerasTensor) -> keras.KerasTensor:

@@ -1,5 +1,6 @@
 """The `train` stage."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import keras
@@ -17,26 +18,37 @@ from .models import build_model, start_at_base_rates
 from .plan import make_plan
 from .stage_inputs import VARIABLES, blaming_the_model, open_inputs
 from .steps import choose_device
+from .warm_start import layout_of, warm_start
 
 KERAS_MODEL = "model.keras"
 
 
 def train(
-    spec: Spec, slot: Slot, analyzed: Artifact, dataset: Artifact, warm_from: Path | None = None
+    spec: Spec,
+    slot: Slot,
+    analyzed: Artifact,
+    dataset: Artifact,
+    warm_from: Path | None = None,
+    columns: Mapping[str, str] | None = None,
+    chunks: Sequence[Path] = (),
 ) -> None:
-    """Train to the end, from the checkpoints of an interrupted attempt if the slot holds any."""
+    """Train to the end, from the checkpoints of an interrupted attempt if the slot holds any.
+
+    The last three arguments are `warm_start`'s.
+    """
     device = choose_device()
     fitted, label, data = open_inputs(analyzed, dataset)
     plan = make_plan(spec, data)
     progress.emit(progress.Note(f"Training on the {device}, in batches of {plan.batch_size:,}."))
-    model = build_model(spec, fitted)
+    widths = layout_of(warm_from).embedding_widths() if warm_from else {}
+    model = build_model(spec, fitted, widths)
     class_rows = data._manifest.splits["train"].class_rows
     if class_rows and not spec.model.build:
         start_at_base_rates(model, np.multiply(class_rows, plan.class_weights or 1.0))
+    origin = {}
     if warm_from:
-        from .warm_start import warm_start
-
-        warm_start(model, fitted, analyzed.folder, warm_from)
+        is_warm = warm_start(model, fitted, analyzed, warm_from, columns or {}, chunks)
+        origin = {"started_from": int(warm_from.name) if is_warm else None, "least_widths": widths}
 
     slot.folder.mkdir(parents=True, exist_ok=True)
     _record_user_code(spec, slot)  # now too, so that no checkpoint outlives a change to the code
@@ -51,7 +63,7 @@ def train(
         remove(leftover)
     files = describe_folder(slot.folder)
     kept = {name: each for name, each in files.items() if not name.startswith(f"{CHECKPOINTS}/")}
-    slot.commit({"device": device, **report}, kept)
+    slot.commit({"device": device, **origin, **report}, kept)
     remove(slot.folder / CHECKPOINTS)
 
 

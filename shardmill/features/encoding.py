@@ -49,7 +49,7 @@ class Encoder:
             return {name: pixels_of(column, feature.shape)}
         values = column.flatten() if feature.shape else column
         if feature.has_tokens:
-            encoded = _ids(values, self._vocabularies.get(name), feature)
+            encoded = token_ids(values, self._vocabularies.get(name), feature)
         else:
             encoded = _scaled(floats(values), feature)
         if not feature.shape:
@@ -108,7 +108,7 @@ def _time_parts(seconds: np.ndarray, feature: FittedFeature) -> np.ndarray:
     return parts
 
 
-def _ids(tokens: pa.DictionaryArray, vocabulary: pa.Array | None, feature: FittedFeature) -> np.ndarray:
+def token_ids(tokens: pa.DictionaryArray, vocabulary: pa.Array | None, feature: FittedFeature) -> np.ndarray:
     """Each distinct token is looked up once."""
     entries = tokens.dictionary
     ids = np.full(len(entries), UNSEEN_ID, np.int32)

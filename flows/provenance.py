@@ -1,0 +1,39 @@
+"""What a published version records of how it was made."""
+
+import platform
+from importlib import metadata
+from typing import Any
+
+from shardmill import user_code
+from shardmill.files import hash_file, read_json
+from shardmill.hooks import hook_file
+
+from . import keys
+from .context import Context
+
+_LIBRARIES = ("tensorflow", "keras", "tensorflow-transform", "tfx-bsl", "apache-beam", "pyarrow", "numpy")
+
+
+def provenance(run: Context) -> dict[str, Any]:
+    spec = run.spec
+    hooks = filter(None, (spec.transform.preprocessing_fn, spec.model.build))
+    files = {hook.rpartition(":")[0]: hash_file(hook_file(spec, hook)) for hook in hooks}
+    libraries = {"python": platform.python_version(), **{each: metadata.version(each) for each in _LIBRARIES}}
+    for stage in ("analyze", "train"):
+        used = read_json(run.artifacts[stage].folder / user_code.RECORD) or {}
+        files |= used.get("files", {})
+        libraries |= used.get("packages", {})
+    # A database's address and a runner's options can hold passwords.
+    written = keys.section(spec, "sources", "runner")
+    written["sources"] = [keys.section(source, "database") for source in spec.sources]
+    return {
+        "run": run.cache.run_name,
+        "inputs": [
+            {"partition": each.name, "fingerprint": each.task.partition.fingerprint}
+            for each in run.partitions
+        ],
+        "rows": run.summary["rows"],
+        "spec": written,
+        "code": {"shardmill": metadata.version("shardmill"), "files": files},
+        "libraries": libraries,
+    }
