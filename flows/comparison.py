@@ -18,6 +18,7 @@ from shardmill.tasks import CutTask, IngestTask
 
 from . import keys
 from .context import Context
+from .display import plural
 from .partitions import Ingested
 from .planning import check_columns
 from .publishing import MODEL, Published, Version
@@ -49,7 +50,7 @@ def compare(run: Context, published: Published, model: str) -> dict[str, Any]:
         progress.emit(progress.Note(text, warning=True))
     elif lost := run.summary["rows"]["eval"] - info["rows"]:
         text = (
-            f"Version {live.number} cannot read {lost:,} eval rows, so the models are compared on the rest."
+            f"Version {live.number} cannot read {plural(lost, 'eval row')}, so both are scored on the rest."
         )
         progress.emit(progress.Note(text, warning=True))
     return {"version": live.number, "model": live.model, **info}

@@ -24,6 +24,7 @@ SPEC = {
     "features": FEATURES,
     "model": {"type": "linear"},
     "train": {"epochs": 3},
+    "checks": {"drift": "off"},
 }
 SMALL = {**SPEC, "features": {"price": "number", "city": "category"}}
 TODAY = make_rows(600, 1, CITIES[::-1], ("so-so", "new", "bad", "猫"), level=54, day=1)
