@@ -74,9 +74,10 @@ def test_each_night_reads_one_day_and_moves_both_edges(tmp_path, monkeypatch):
 
     assert {each["status"] for each in status(second.spec)["stages"].values()} == {"cached"}
     assert not any(result.ran for result in build(tmp_path, SPEC).results.values())
-    wider = SPEC | {"sources": [{"path": "data", "window": "30d"}], "split": {"by": "day", "eval": "2d"}}
-    assert status(make_spec(wider, tmp_path))["stages"]["ingest"]["status"] == "would_run"
-    assert ids(build(tmp_path, wider)) == {"train": span(0, 96), "eval": span(96, 144), "test": []}
+    wider = SPEC | {"sources": [{"path": "data", "window": "30d"}], "split": {"by": "day", "eval": "3d"}}
+    forecast = status(make_spec(wider, tmp_path))["stages"]
+    assert forecast["ingest"]["reasons"] == ["a window or the time split has moved"]
+    assert ids(build(tmp_path, wider)) == {"train": span(0, 72), "eval": span(72, 144), "test": []}
     assert read == ["data/day=2026-03-06/part.csv"]
 
 
