@@ -70,7 +70,7 @@ def _errors(details: dict[str, Any]) -> dict[str, Chart]:
     if residuals := details.get("residuals"):
         edges, rows = residuals["edges"], residuals["rows"]
         series = [Series("area", BLUE, edges, rows), Series("dashes", GREY, [0, 0], [0, max(rows)])]
-        charts["residuals"] = Chart(series, "Predicted minus actual", "Rows", y_scale="counts")
+        charts["residuals"] = Chart(series, "Actual minus predicted", "Rows", y_scale="counts")
     if fit := details.get("fit"):
         kept = spaced(len(fit["actual"]), _CLOUD_POINTS)
         x, y = ([fit[name][at] for at in kept] for name in ("predicted", "actual"))
