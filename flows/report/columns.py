@@ -1,5 +1,6 @@
 """Each column's distribution against the baseline's, flagged columns first."""
 
+from itertools import pairwise
 from typing import Any
 
 from shardmill.files import read_json
@@ -7,10 +8,10 @@ from shardmill.spec.pipeline import Spec
 
 from ..context import Context
 from .charts import BLUE, GREY, Chart, Series, Ticks
-from .wording import brief, moment, number, percent
+from .wording import moment, number, percent
 
 _CHARTED_COLUMNS = 48
-_SHOWN_FINDINGS = 100
+_SHOWN_FINDINGS = 1000
 _SHOWN_VALUES = 6
 _HISTOGRAM_POINTS = (200, 105)
 _LEVELS = ("fail", "warn", None)
@@ -72,21 +73,21 @@ def _picture(column: dict[str, Any]) -> dict[str, Any]:
 
 
 def _histogram(column: dict[str, Any]) -> Chart:
-    """Bins are drawn equally wide, so that one far value cannot squeeze the others out of sight."""
-    places = list(range(len(column["edges"])))
-    series = [Series("steps", BLUE, places, column["new"])]
-    if column["baseline"]:
-        series.insert(0, Series("area", GREY, places, column["baseline"]))
-    else:
-        series.insert(0, Series("area", BLUE, places, column["new"]))
-    return Chart(series, x_ticks=_edge_ticks(column), y_scale="shares", points=_HISTOGRAM_POINTS)
+    edges, new, old = column["edges"], column["new"], column["baseline"]
+    series = [Series("area", GREY if old else BLUE, edges, old or new), Series("steps", BLUE, edges, new)]
+    return Chart(series, x_ticks=_ticks(column), y_scale="shares", points=_HISTOGRAM_POINTS)
 
 
-def _edge_ticks(column: dict[str, Any]) -> Ticks:
-    edges, last = column["edges"], len(column["edges"]) - 1
+def _ticks(column: dict[str, Any]) -> Ticks | None:
+    """For times, and for a few whole numbers with a bin each. Others get round numbers."""
+    edges = column["edges"]
+    middles = [(low + high) / 2 for low, high in pairwise(edges)]
     if column["type"] == "timestamp":
-        return [(at, moment(edges[at], edges[-1] - edges[0])) for at in sorted({last // 6, last - last // 6})]
-    return [(at, brief(edges[at])) for at in sorted({0, last // 3, 2 * last // 3, last})]
+        places = {middles[len(middles) // 8], middles[-1 - len(middles) // 8]}
+        return [(at, moment(at, edges[-1] - edges[0])) for at in sorted(places)]
+    if edges[1] - edges[0] == 1 and len(middles) <= 6:
+        return [(at, number(at)) for at in middles]
+    return None
 
 
 def _bars(column: dict[str, Any]) -> list[dict[str, Any]]:

@@ -9,7 +9,7 @@ from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, MaxNLocator
 
-from .charts import Chart, Series
+from .charts import Chart, Series, Ticks
 from .wording import brief
 
 _INK, _RULE = "#56606b", "#e3e7eb"
@@ -79,7 +79,9 @@ class Easel:
         if chart.y_scale != "free":
             y = 0.0, max(np.max(each.y) for each in chart.series) * 1.06 or 1.0
         self._axes.set(xlim=x, ylim=y)
-        x_ticks = chart.x_ticks or _round_ticks(*x, 5)
+        x_ticks = chart.x_ticks or _round_ticks(*x, 6)
+        while len(x_ticks) > 1 and _crowded(x_ticks, 0.8 * chart.points[0]):
+            x_ticks = x_ticks[::2]
         y_ticks = _round_ticks(*y, 3 if chart.points[1] < 150 else 5, whole=chart.y_scale == "counts")
         if chart.y_scale == "shares":
             y_ticks = [(at, f"{100 * at:.3g}%") for at, _ in y_ticks]
@@ -100,6 +102,10 @@ class Easel:
         axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
         axes.xaxis.set_label_coords(0.5, -22 / inner[1])
         axes.yaxis.set_label_coords((12 - left) / inner[0], 0.5)
+
+
+def _crowded(ticks: Ticks, room: float) -> bool:
+    return len(ticks) * (max(len(text) for _, text in ticks) + 1) * _CHARACTER_POINTS > room
 
 
 def _limits(parts: list[Any]) -> tuple[float, float]:
