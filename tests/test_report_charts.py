@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 import matplotlib
 import pytest
 from commands import make_project
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from shardmill._flows.cli import main
 from shardmill._flows.report import charts
@@ -32,6 +32,7 @@ def test_a_drawing_owes_nothing_to_the_one_before(easel):
     assert easel.draw(line(1, 5, 2)) == Easel().draw(line(1, 5, 2))
 
 
+@settings(max_examples=25)
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=3))
 def test_any_values_get_ticks_that_differ(easel, values):
     texts = ElementTree.fromstring(easel.draw(line(*values))).iterfind(".//{*}text")

@@ -1,6 +1,7 @@
 """Draw a chart as SVG. Without pyplot and in a style of its own, so a notebook's matplotlib is left alone."""
 
 import io
+import math
 from typing import Any
 
 import matplotlib.style
@@ -122,10 +123,10 @@ def _round_ticks(low: float, high: float, most: int, whole: bool = False) -> lis
     inside = [round(float(at), decimals) for at in places if low <= at <= high]
     texts = list(map(brief, inside))
     if not all(map(_is_exact, inside)):
-        texts = [f"{at:,.{decimals}f}" for at in inside]
+        texts = [f"{at:,.12g}" for at in inside]
     return list(zip(inside, texts, strict=True))
 
 
 def _is_exact(value: float) -> bool:
     """Whether four significant digits hold it."""
-    return float(f"{value:.4g}") == value
+    return math.isclose(float(f"{value:.4g}"), value, rel_tol=1e-12)
