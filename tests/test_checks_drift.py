@@ -129,7 +129,7 @@ def test_fail_and_a_lower_threshold_stop_a_small_change(shop):
 def test_an_accepted_change_may_stay_or_go_and_another_is_still_seen(shop):
     assert shop.add(day(4, price=lambda x: x * 100), checks={"drift": "warn"})
     assert shop.add(day(5, price=lambda x: x * 100)) == shop.add(day(6)) == []
-    assert kinds(shop.add(day(7, price=lambda x: x * 10))) == {("scale", "price", "fail")}
+    assert kinds(shop.add(day(7, price=lambda x: x * 10))) == {("distribution", "price", "fail")}
 
 
 def test_one_bad_partition_is_found_among_good_ones_and_many_make_one_finding(shop):

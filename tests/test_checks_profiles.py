@@ -65,9 +65,12 @@ def test_token_counts_are_bounded_and_within_their_slack(chunks):
 @pytest.mark.parametrize("rows", [500, 50_000])
 def test_the_predicted_share_of_unseen_values_comes_true(rows):
     rng = np.random.default_rng(0)
-    tokens = described(rng.zipf(1.3, rows), "token").tokens
-    unseen = np.mean([str(each).encode() not in tokens.shares for each in rng.zipf(1.3, 50_000)])
-    assert tokens.novelty == pytest.approx(unseen, abs=0.04)
+    errors = []
+    for _ in range(10):
+        tokens = described(rng.zipf(1.3, rows), "token").tokens
+        unseen = np.mean([str(each).encode() not in tokens.shares for each in rng.zipf(1.3, 5000)])
+        errors.append(tokens.novelty - unseen)
+    assert np.mean(errors) == pytest.approx(0, abs=0.02)
 
 
 def test_a_profile_is_read_as_it_was_written(tmp_path):
