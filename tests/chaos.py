@@ -1,7 +1,7 @@
-"""Usage: python chaos.py KILLS
+"""Usage: python chaos.py KILLS [FIRST]
 
 Kills a run, or its worker, at seeded random moments. Each time, the next run must end with the shards and
-metrics of a clean run, and the published model must load.
+metrics of a clean run, and the published model must load. FIRST starts at that kill, to repeat a failure.
 """
 
 import contextlib
@@ -9,12 +9,14 @@ import json
 import os
 import random
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 from commands import SHARDMILL, SPEC, make_project, run_spec, write_part
 
@@ -57,7 +59,25 @@ def wait_for_stage(process, project, stage):
     return time.monotonic()
 
 
-def chaos(folder, env, kills, seed=0):
+def kill_during(stage, delay, victim, project, env):
+    """Who was killed, or None if the run had ended by then."""
+    process = started(project, env)
+    wait_for_stage(process, project, stage)
+    time.sleep(delay)
+    killed = None
+    with contextlib.suppress(psutil.NoSuchProcess):
+        workers = [
+            each for each in psutil.Process(process.pid).children() if "worker_main" in str(each.cmdline())
+        ]
+        if victim == "worker" and workers:
+            workers[0].kill()
+            killed = "worker"
+        else:
+            process.kill()
+    return "run" if process.wait() == -signal.SIGKILL else killed
+
+
+def chaos(folder, env, kills, first=1):
     """Yields a line for each kill that was survived."""
     # Yesterday's run has published a model, and today there is more data.
     base = make_project(folder / "base", spec=SPEC.replace("epochs: 2", "epochs: 3, checkpoint_every: 10"))
@@ -69,37 +89,23 @@ def chaos(folder, env, kills, seed=0):
     process = started(clean, env)
     starts = [wait_for_stage(process, clean, stage) for stage in STAGES]
     process.wait()
-    lengths = dict(
-        zip(
-            STAGES,
-            (end - start for start, end in zip(starts, [*starts[1:], starts[-1] + 0.1], strict=True)),
-            strict=True,
-        )
-    )
-    expected, rng = result_of(run_spec(clean, env=env)), random.Random(seed)
+    lengths = dict(zip(STAGES, np.diff([*starts, time.monotonic()]), strict=True))
+    expected = result_of(run_spec(clean, env=env))
 
-    for number in range(kills):
-        stage = STAGES[(2 * number + 3) % len(STAGES)]
+    for number in range(first, kills + 1):
+        rng, stage = random.Random(number), STAGES[(2 * number + 1) % len(STAGES)]
         # Squared, because a stage's work comes first, and the next one's imports after it.
         delay, victim = rng.random() ** 2 * lengths[stage], rng.choice(["run", "worker"])
         project = Path(shutil.copytree(base, folder / "victim"))
-        process = started(project, env)
-        wait_for_stage(process, project, stage)
-        time.sleep(delay)
-        with contextlib.suppress(psutil.NoSuchProcess):
-            workers = [
-                each
-                for each in psutil.Process(process.pid).children()
-                if "worker_main" in str(each.cmdline())
-            ]
-            victim = victim if workers else "run"
-            (workers[0] if victim == "worker" else process).kill()
-        process.wait()
+        while not (killed := kill_during(stage, delay, victim, project, env)):
+            delay /= 2
+            shutil.rmtree(project)
+            shutil.copytree(base, project)
         check_published(project)
         assert result_of(run_spec(project, env=env)) == expected
         check_published(project)
         shutil.rmtree(project)
-        yield f"{number + 1}: killed the {victim} {delay:.2f} s into {stage}; recovered"
+        yield f"{number}: killed the {killed} {delay:.2f} s into {stage}; recovered"
 
 
 if __name__ == "__main__":
@@ -110,5 +116,5 @@ if __name__ == "__main__":
         tempfile.TemporaryDirectory() as scratch,
         serving(isolated_environment(Path(scratch))) as environment,
     ):
-        for line in chaos(Path(scratch), environment, int(sys.argv[1])):
+        for line in chaos(Path(scratch), environment, *map(int, sys.argv[1:])):
             print(line, flush=True)
