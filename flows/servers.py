@@ -97,6 +97,8 @@ def _ui_environment(url: str) -> dict[str, str]:
         ("ui", "show_promotional_content", "false"),
         # Prefect would let any web page that the user opens read from the API.
         ("api", "cors_allowed_origins", url),
+        # Kept in memory, the slot of a run on a work pool would never be freed after a restart.
+        ("concurrency", "lease_storage", "prefect.server.concurrency.lease_storage.filesystem"),
     ]
     return {
         f"PREFECT_SERVER_{part}_{name}".upper(): value

@@ -32,8 +32,6 @@ services:
       PREFECT_SERVER_DATABASE_NAME: prefect
       PREFECT_SERVER_DATABASE_USER: prefect
       PREFECT_SERVER_DATABASE_PASSWORD: ${POSTGRES_PASSWORD:?choose a password for the database}
-      # Kept in memory, a running deployment's one slot would never be freed after a restart.
-      PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE: prefect.server.concurrency.lease_storage.filesystem
     ports: ["127.0.0.1:4200:4200"]
     volumes: [server:/prefect]
     healthcheck:

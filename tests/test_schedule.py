@@ -38,7 +38,7 @@ import keras
 def build(inputs, info):
     if not os.path.exists("tried"):
         open("tried", "w").close()
-        raise ConnectionError("the first try fails")
+        os._exit(1)
     print("printed by the hook")
     logging.getLogger("mine").info("logged by the hook")
     return keras.layers.Dense(info.outputs)(keras.layers.Reshape((1,))(inputs["price"]))
