@@ -58,20 +58,20 @@ def prefect_server(log: IO[str]) -> Iterator[bool]:
     if get_current_settings().api.url:
         check_server()
         yield False
-        _drain()
+        drain()
         return
     if url := running_server():
         with pointed_at(f"{url}/api"):
             # A password on the UI must not stop the runs of those who lack it.
             if not _fault():
                 yield False
-                _drain()
+                drain()
                 return
     with temporary_server(log) as server, pointed_at(server.api, server.auth):
         try:
             yield True
         finally:
-            _drain()
+            drain()
 
 
 def pointed_at(api: str, auth: str | None = None) -> AbstractContextManager[Any]:
@@ -109,14 +109,14 @@ def ui_address(page: str = "") -> str | None:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/{page}"
 
 
-def _drain() -> None:
+def drain() -> None:
     EventsWorker.drain_all(timeout=_RECORDING_SECONDS)
     APILogWorker.drain_all(timeout=_RECORDING_SECONDS)
 
 
 def wait_until_recorded(flow_run: UUID, tasks: int) -> None:
     """Task states reach the database through events, which a server stopped too early would lose."""
-    _drain()
+    drain()
     deadline, mine = time.monotonic() + _RECORDING_SECONDS, FlowRunFilter(id=FlowRunFilterId(any_=[flow_run]))
     with get_client(sync_client=True) as client:
         while time.monotonic() < deadline:

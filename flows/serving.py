@@ -23,7 +23,7 @@ from shardmill.spec.schedule import ScheduleSpec
 from .display import Display
 from .notifying import load_block
 from .pipeline import pipeline
-from .prefect_setup import check_server, ui_address
+from .prefect_setup import check_server, drain, ui_address
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -44,9 +44,9 @@ def serve(path: Path, spec: Spec, display: Display) -> bool:
     deployment.work_pool_name = deployment.work_queue_name = None  # it may have been on a pool before
     identifier = runner.add_deployment(deployment, _sync=True)  # type: ignore[call-arg]
     assert isinstance(identifier, UUID)
-    _announce(spec, identifier, display)
     handlers = {number: signal.signal(number, runner.handle_sigterm) for number in _STOP_SIGNALS}
     try:
+        _announce(spec, identifier, display)
         asyncio.run(runner.start())
     except SystemExit:  # the runner's answer to a signal while it is starting or stopping
         pass
@@ -86,4 +86,5 @@ def _announce(spec: Spec, identifier: UUID, display: Display) -> None:
             load_block(schedule.notify)
         except ShardmillError as error:  # not fatal, since the block is made in the UI that is now up
             display.show(progress.Note(str(error), warning=True))
+        drain()  # loading a block emits an event, whose sender would outlive this server
     display.show(progress.Note("Press Ctrl-C to stop."))

@@ -67,6 +67,9 @@ def command(folder, environment, *arguments, until):
         assert process.poll() is None, process.said()
         yield process
     finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(process.pid).children() if process.poll() is None else ():
+                child.kill()
         process.kill()
         process.wait()
 
@@ -78,12 +81,19 @@ class Api:
             base_url=f"{url}/api", auth=tuple(AUTH.split(":")), trust_env=False, timeout=120
         )
 
+    def call(self, method, path, body=None):
+        def answered():  # 503 is SQLite being busy, which Prefect's own client waits out too
+            answer = self.http.request(method, path, json=body)
+            return answer.status_code != 503 and answer
+
+        answer = wait_for(answered).raise_for_status()
+        return answer.json() if answer.content else None
+
     def get(self, path):
-        return self.http.get(path).raise_for_status().json()
+        return self.call("GET", path)
 
     def post(self, path, **body):
-        answer = self.http.post(path, json=body).raise_for_status()
-        return answer.json() if answer.content else None
+        return self.call("POST", path, body)
 
     def runs(self, *types):
         state = {"state": {"type": {"any_": types}}}
@@ -167,7 +177,7 @@ def site(tmp_path_factory):
         night = wait_for(lambda: api.runs("PENDING", "RUNNING"))[0]
         # One night is enough; this deletes the runs to come.
         schedule = f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}"
-        api.http.patch(schedule, json={"active": False}).raise_for_status()
+        api.call("PATCH", schedule, {"active": False})
         database = stack.enter_context(contextlib.closing(sqlite3.connect(home / "prefect.db", timeout=60)))
 
         def start(due=None, **parameters):
@@ -334,12 +344,14 @@ def test_a_second_ui_or_schedule_says_so(site):
     assert again.returncode == 1 and "shop is being served already" in again.stderr
 
 
-def test_the_schedule_outlives_the_ui_and_is_paused_when_stopped(site):
-    site.ui.terminate()
-    assert site.ui.wait(60) == 0
-    wait_for(lambda: site.served.said().count("Ctrl-C") == 2)
-    assert "The Prefect UI is at" in site.served.said()
-    site.served.terminate()
-    assert site.served.wait(120) == 0
+def test_stopping_pauses_the_deployment_and_a_schedule_alone_starts_the_ui(site):
+    for process in (site.served, site.ui):
+        process.terminate()
+        assert process.wait(120) == 0 and "Traceback" not in process.said()
     assert site.database.execute("SELECT paused FROM deployment").fetchall() == [(1,)]
-    assert "Traceback" not in site.served.said()
+    arguments = ("schedule", "pipeline.yaml", "--set", "schedule.cron=null")
+    with command(site.folder, site.trusted, *arguments, until="Ctrl-C") as alone:
+        api = Api(re.search(r"The Prefect UI is at (\S+)", alone.said())[1])
+        with api.http:
+            deployment = api.get("/deployments/name/shardmill/shop")
+    assert (deployment["paused"], deployment["schedules"]) == (False, [])
