@@ -20,7 +20,7 @@ CITIES = ("Oslo", "Lima", "Pune", "Graz")
 FEATURES = {
     "price": "number",
     "city": "category",
-    "when": {"type": "timestamp", "unit": "s"},
+    "when": "timestamp",
     "remark": "text",
     "tags": "category_list",
     "history": "number_list",
@@ -60,7 +60,9 @@ def make_rows(count, seed, cities=CITIES, words=("Good", "bad", "猫", "so-so"),
 
 
 def write_rows(path, rows):
-    pq.write_table(pa.Table.from_pylist(rows), path)
+    table = pa.Table.from_pylist(rows)
+    times = table["when"].cast(pa.timestamp("s"))
+    pq.write_table(table.drop_columns("when").append_column("when", times), path)
 
 
 @contextmanager

@@ -81,7 +81,7 @@ def test_slices_hold_the_rows_that_their_names_say(tmp_path):
         "city": {"type": "category", "hash_buckets": 2},
         "tags": "category_list",
         "visits": "keep",
-        "when": {"type": "timestamp", "unit": "s"},
+        "when": "timestamp",
     }
     spec = {
         "sources": [{"path": f"{split}.parquet", "split": split} for split in ("train", "eval")],

@@ -15,8 +15,10 @@ from shardmill._trainer.models import build_model
 from shardmill._trainer.stage_inputs import open_inputs
 from shardmill._trainer.warm_start import layout_of, warm_start
 
-from shardmill.features.fitted import FittedLabel, read_vocabulary
+from shardmill.dataset.columns import Column
+from shardmill.features.fitted import Fitted, FittedLabel, read_vocabulary
 from shardmill.features.served import Served
+from shardmill.spec.load import make_spec
 
 SPEC = {
     "sources": [{"path": f"{split}.parquet", "split": split} for split in ("train", "eval")],
@@ -53,8 +55,8 @@ def tokens(run, name):
     return read_vocabulary(run.artifacts["analyze"].folder, name).to_pylist()
 
 
-def test_a_network_with_every_type_of_feature_and_a_regression_label(tmp_path):
-    features = FEATURES | {
+def test_a_network_of_numbers_tokens_and_lists_with_a_regression_label(tmp_path):
+    features = {name: each for name, each in FEATURES.items() if name != "photo"} | {
         "hashed": {"type": "category", "column": "city", "hash_buckets": 3},
         "mixed": {"type": "category", "column": "city", "min_count": 5, "hash_buckets": 2},
         "ranged": {"type": "number", "column": "price", "scale": "min_max", "log": True},
@@ -74,6 +76,7 @@ def test_a_network_with_every_type_of_feature_and_a_regression_label(tmp_path):
     )
 
     assert tokens(run, "city")[:4] != tokens(first, "city") and len(tokens(run, "city")) > 20
+    rows = [row | {"hashed": row["city"], "mixed": row["city"], "ranged": row["price"]} for row in rows]
     expected = answers(first.summary["published_model"], rows)["prediction"]
     assert expected.std() > 1
     np.testing.assert_allclose(outputs[:, 0], expected, rtol=1e-4)
@@ -179,3 +182,19 @@ def test_weights_that_cannot_follow_their_ids_are_left_behind(encode, traceable,
         assert not carrier.fresh | carrier.unused
     else:
         assert np.ptp(outputs) < 1e-6 and carrier.fresh | carrier.unused
+
+
+@pytest.mark.parametrize(("hidden", "fresh"), [([4, 3], 0), ([4, 2], 2), ([5, 3], 3)])
+def test_a_cnn_keeps_its_layers_up_to_the_first_that_differs(tmp_path, hidden, fresh):
+    label = FittedLabel(task="binary", classes=("a", "b"))
+    fitted = Fitted(features={}, label=label, columns=(Column.plain("photo", "image", "uint8", (2, 2, 3)),))
+    spec = {"name": "test", **SPEC, "features": {"photo": FEATURES["photo"]}}
+    old, new = (
+        build_model(make_spec(spec | {"model": {"hidden": sizes}, "train": {"seed": seed}}, tmp_path), fitted)
+        for seed, sizes in enumerate(([4, 3], hidden))
+    )
+    carrier = Carrier(trace(old, label), trace(new, label), (label, label), {"photo": Change()})
+    carried = carrier.carry(values_of(old.variables), values_of(new.variables))
+    assert len(carrier.fresh) == fresh and len(carried) == len(new.weights) - 2 * fresh
+    for place, values in carried.items():
+        np.testing.assert_array_equal(values, old.variables[place].numpy())

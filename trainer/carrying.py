@@ -44,32 +44,34 @@ class Carrier:
                 return carried
 
     def _layer(self, name: str, layer: Layer, trained: Weights, initial: Weights) -> Weights | None:
-        old, is_head = self._old.layers.get(name), name in self._new.heads
-        if not old or (old.kind, len(old.shapes), name in self._old.heads) != (
-            layer.kind,
-            len(layer.shapes),
-            is_head,
-        ):
+        old = self._old.layers.get(name)
+        if not (old and old.kind == layer.kind and len(old.shapes) == len(layer.shapes)):
             return None
-        weights = [trained[place].astype(np.float64) for place in old.variables]
-        own = [initial[place].astype(np.float64) for place in layer.variables]
-        if name in self._new.last and self._old.in_standard_scores != self._new.in_standard_scores:
+        if not self._has_the_same_role(name, layer):
             return None
-        if name in self._new.last and self._new_classes and not (is_head and layer.kind != "other"):
+        weights = [trained[place] for place in old.variables]
+        if layer.kind != "other":
+            rows = (self._dense if layer.kind == "dense" else self._embedding)(old, layer, weights)
+            own = [initial[place].copy() for place in layer.variables]
+            return rows and self._columns(name, layer, rows, own)
+        alike = [each.name for each in old.takes] == [each.name for each in layer.takes]
+        if not (alike and old.shapes == layer.shapes and all(map(self._means_the_same, layer.takes))):
             return None
-        if layer.kind == "other":
-            alike = [each.name for each in old.takes] == [each.name for each in layer.takes]
-            if not (alike and old.shapes == layer.shapes and all(map(self._means_the_same, layer.takes))):
-                return None
-            self._note_rescaled(layer.takes)
-        elif (
-            rows := (self._dense if layer.kind == "dense" else self._embedding)(old, layer, weights)
-        ) is None:
-            return None
-        else:
-            return self._columns(name, layer, rows, own)
-        self.uncompensated |= {"label"} if name in self._new.last and self._new_units else set()
-        return [trained[place] for place in old.variables]
+        self._note_rescaled(layer.takes)
+        if name in self._new.last and self._new_units:
+            self.uncompensated.add("label")
+        return weights
+
+    def _has_the_same_role(self, name: str, layer: Layer) -> bool:
+        old, new = self._old, self._new
+        if (name in old.heads) != (name in new.heads):
+            return False
+        if name not in new.last:
+            return True
+        can_move_classes = name in new.heads and layer.kind != "other"
+        return old.in_standard_scores == new.in_standard_scores and (
+            can_move_classes or not self._new_classes
+        )
 
     def _means_the_same(self, part: Part) -> bool:
         altered = self._new.heads if self._new_classes or self._new_units else ()
@@ -90,7 +92,7 @@ class Carrier:
             return None
         if change.ids is None:
             return weights if (len(table), then.offset) == (new.shapes[0][0], now.offset) else None
-        rows = np.full((new.shapes[0][0], table.shape[1]), np.nan)
+        rows = np.full((new.shapes[0][0], table.shape[1]), np.nan, table.dtype)
         source, target = change.ids - then.offset, np.arange(len(change.ids)) + change.first_id - now.offset
         known = (change.ids != NO_ID) & (source < len(table)) & (target < len(rows))
         rows[target[known]] = table[source[known]]  # Keras, like NumPy, takes -1 as the last row
