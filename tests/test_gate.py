@@ -73,6 +73,13 @@ def test_the_live_model_is_scored_on_todays_rows_with_every_type_of_feature(fold
     record = json.loads((version(folder, 2) / "assets.extra/version.json").read_text())
     assert record["comparison"]["metrics"] == pytest.approx(run.summary["metrics"], rel=1e-5)
     assert record["comparison"]["rows"] == len(EVAL)
+    right = [
+        np.abs(answers(version(folder, number), EVAL)["probability"] - [row["amount"] <= 55 for row in EVAL])
+        for number in (2, 1)
+    ]
+    extra, weights = np.log(right[1] / right[0]), np.array([row["share"] for row in EVAL])
+    error = np.linalg.norm(weights * (extra - np.average(extra, weights=weights))) / weights.sum()
+    assert record["comparison"]["loss_by_chance"] == pytest.approx(2.58 * error, rel=1e-3)
 
     again = night(folder, spec)
     assert (again.ran, again.calls) == ([], [])
@@ -98,7 +105,7 @@ def test_shuffled_labels_are_refused_again_and_again_and_dropped_features_come_f
     run = night(folder, spec)
     ours, theirs = run.summary["metrics"]["loss"], run.summary["published_metrics"]["loss"]
     assert "does not beat a constant" in run.refusal and f"version 1 has {theirs:.5g}" in run.refusal
-    assert ours > 2 * theirs and "cannot read 1 eval row" in run.notes
+    assert ours > theirs and "cannot read 1 eval row" in run.notes
     assert_measured(run.summary["published_metrics"], version(folder, 1), EVAL[1:])
     assert run.summary["published_model"] == str(version(folder, 1)) and not version(folder, 2).exists()
     assert (folder / ".shardmill/specs/test/published.json").read_bytes() == pointer

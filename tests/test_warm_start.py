@@ -198,3 +198,30 @@ def test_a_cnn_keeps_its_layers_up_to_the_first_that_differs(tmp_path, hidden, f
     assert len(carrier.fresh) == fresh and len(carried) == len(new.weights) - 2 * fresh
     for place, values in carried.items():
         np.testing.assert_array_equal(values, old.variables[place].numpy())
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = keras.layers.Embedding(4, 2), keras.layers.Dense(2)
+
+    def call(self, inputs):
+        return self.head(self.table(inputs["id"]))
+
+
+def shared_layers(inputs):
+    dense, vectors = keras.layers.Dense(2), keras.layers.Embedding(4, 2)(inputs["id"])
+    return dense(keras.layers.Lambda(lambda x: x * 2)(dense(vectors))[:, ::-1])
+
+
+@pytest.mark.parametrize(
+    "make", [lambda inputs: Subclassed()(inputs), shared_layers], ids=["subclass", "shared"]
+)
+@pytest.mark.parametrize("classes", [("a", "b"), ("b", "c")], ids=["same classes", "moved classes"])
+def test_an_output_that_cannot_follow_its_classes_starts_fresh(make, classes):
+    inputs = {"id": keras.Input((), dtype="int32", name="id")}
+    old, new = (keras.Model(inputs, make(inputs)) for _ in range(2))
+    labels = tuple(FittedLabel(task="multiclass", classes=each) for each in (("a", "b"), classes))
+    carrier = Carrier(trace(old, labels[0]), trace(new, labels[1]), labels, {"id": Change()})
+    carried = carrier.carry(values_of(old.variables), values_of(new.variables))
+    assert [values.shape for values in carried.values()].count((2, 2)) == (classes == ("a", "b"))
