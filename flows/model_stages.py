@@ -78,7 +78,7 @@ def publish(run: Context) -> StageResult:
     check_gate(run.spec, evaluated, None if is_live else comparison)
     if live and is_live and not forced and not published.damage():
         return StageResult(False, f"version {live.number}")
-    record = {
+    record: dict[str, Any] = {
         "model": model,
         "evaluated": evaluated.digest,
         "previous": previous,

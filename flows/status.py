@@ -33,7 +33,8 @@ _BOOKKEEPING = ("baseline", "names", "start")
 
 
 def status(spec: Spec) -> dict[str, Any]:
-    forecast, stages = _Forecast(spec), {}
+    forecast = _Forecast(spec)
+    stages: dict[str, dict[str, Any]] = {}
     blocker: Stage | None = None
     for stage in stages_to_run(spec):
         reasons = forecast.own_changes(stage) if blocker else getattr(forecast, stage)()
@@ -195,7 +196,7 @@ class _Forecast:
             return published.damage()
         if live and live.model != model:
             known = self._store.slot("compare", keys.compare(model, live.model)).find()
-            comparison = known and {"version": live.number, **known.info}
+            comparison = {"version": live.number, **known.info} if known else None
         try:
             check_gate(self._spec, self.found["evaluate"], comparison)
         except GateError:

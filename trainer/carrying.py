@@ -33,7 +33,8 @@ class Carrier:
     def carry(self, trained: Weights, initial: Weights) -> dict[int, np.ndarray]:
         """The new model's weights by their places. `initial` are those that it has now."""
         while True:  # a layer that is used twice can depend on later ones
-            known, carried = len(self.fresh), {}
+            known = len(self.fresh)
+            carried: dict[int, np.ndarray] = {}
             for name, layer in self._new.layers.items():
                 weights = None if name in self.fresh else self._layer(name, layer, trained, initial)
                 if weights is None:

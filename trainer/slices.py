@@ -113,7 +113,7 @@ def _values(rows: pa.RecordBatch, name: str, truth: Truth) -> tuple[pa.Array, np
 
 def _usable(spec: Spec, first: pa.RecordBatch, truth: Truth) -> Iterator[str]:
     """A slice is not worth a night's model, so a name that cannot be used only warns."""
-    known = {name: each.type for name, each in spec.features.items()}
+    known: dict[str, str] = {name: each.type for name, each in spec.features.items()}
     if truth.fitted.user:
         raw = (
             each.removeprefix(INPUT_PREFIX) for each in first.schema.names if each.startswith(INPUT_PREFIX)
