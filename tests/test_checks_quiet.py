@@ -141,13 +141,11 @@ def test_a_year_of_flights_passes_and_a_spoilt_month_does_not(tmp_path, months):
     nights, warnings = Nights(tmp_path, features, label=example["label"]), []
     (tmp_path / "data").mkdir()
     for number, month in enumerate(months, 1):
-        if number in (2, 7):
+        if number > 1:
             table = pd.read_csv(month)
-            for column, values in [
-                ("distance", table["distance"] * 1609.344),
-                ("distance", table["distance"] * 1.609),
-                ("carrier", None),
-            ]:
+            faults = [("distance", table["distance"] * 1.609)]
+            faults += [("distance", table["distance"] * 1609.344), ("carrier", None)] * (number in (2, 7))
+            for column, values in faults:
                 spoilt = pa.Table.from_pandas(table.assign(**{column: values}))
                 failures = [each for each in nights.try_out(spoilt, month.name) if each["level"] == "fail"]
                 assert [(each["partition"], each["column"]) for each in failures] == [

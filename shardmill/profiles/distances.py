@@ -13,6 +13,7 @@ from shardmill.profiles.findings import figure, percent, spelt
 _LADDER = (np.arange(64) + 0.5) / 64
 # A factor means little where values span so many powers of ten that it hardly moves their ranks.
 _LEAST_RESCALED_RANKS = 0.15
+_SIGN_SHIFT = 0.1
 
 
 @dataclass(frozen=True)
@@ -143,26 +144,30 @@ def label_distribution(old: Column, new: Column) -> Change | None:
 
 
 def scale(old: Column, new: Column) -> Change | None:
-    """The factor by which small, middling and large values have all grown, or all shrunk."""
+    """The factor by which values have typically grown or shrunk, as far as small and large ones agree."""
     if not (old.numbers and new.numbers):
         return None
     before, now = old.numbers.magnitudes, new.numbers.magnitudes
     if not (before and now):
         return None
-    logs = (np.log(now.quantiles(_LADDER)) - np.log(before.quantiles(_LADDER))).reshape(4, -1).mean(axis=1)
-    logs = logs.clip(-700, 700)  # what a float can hold
     shares = before.total / old.numbers.total, now.total / new.numbers.total
+    rows = old.present * shares[0], new.present * shares[1]
+    negative = [each.share_up_to(np.zeros(1), inclusive=False)[0] for each in (old.numbers, new.numbers)]
+    if abs(negative[0] / shares[0] - negative[1] / shares[1]) > _SIGN_SHIFT + 1.5 / _joint_size(*rows) ** 0.5:
+        return None  # another unit would have left the signs as they were
+    logs = (np.log(now.quantiles(_LADDER)) - np.log(before.quantiles(_LADDER))).clip(-700, 700)
+    typical = float(np.median(logs))
+    # Each quarter of the values must have gone at least half the way.
+    agreed = 2 * float((logs.reshape(4, -1).mean(axis=1) * np.sign(typical)).min())
     distance = _rank_distance(before, now) - RANK_ERROR / min(shares)
-    surprise = _rank_surprise(distance, old.present * shares[0], new.present * shares[1])
 
     def words() -> str:
-        typical = float(np.median(logs))
-        medians = (figure(each.quantiles([0.5])[0]) for each in (now, before))
+        factor = figure(float(f"{math.exp(abs(typical)):.2g}"))
+        later, earlier = (figure(each.quantiles([0.5])[0]) for each in (now, before))
         return (
-            "has values about {} times {}, as if in another unit: typically {}, against {} before"
-        ).format(
-            figure(float(f"{math.exp(abs(typical)):.2g}")), "larger" if typical > 0 else "smaller", *medians
+            f"has values about {factor} times {'larger' if typical > 0 else 'smaller'}, as if in another "
+            f"unit: typically {later}, against {earlier} before"
         )
 
-    size = math.exp(max(logs.min(), -logs.max(), 0.0))
-    return Change(size, surprise if distance >= _LEAST_RESCALED_RANKS else 0.0, words)
+    surprise = _rank_surprise(distance, *rows) if distance >= _LEAST_RESCALED_RANKS else 0.0
+    return Change(math.exp(max(min(abs(typical), agreed), 0.0)), surprise, words)
