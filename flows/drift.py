@@ -59,7 +59,7 @@ def _largest(columns: Sequence[Watched], findings: Sequence[Finding]) -> str | N
     found = max(
         (each for each in findings if each.column in fitted), key=lambda each: each.size, default=None
     )
-    return found and f"in {found.partition}, {found.what}"
+    return f"in {found.partition}, {found.what}" if found else None
 
 
 def drift_since(spec: Spec, then: Artifact, now: Artifact) -> str | None:

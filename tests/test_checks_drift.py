@@ -10,6 +10,7 @@ from building import build
 from checking import Nights, kinds
 from commands import shardmill as command
 from commands import write_part
+from PIL import Image
 from shardmill._flows import snapshots
 from shardmill._flows.drift import drift_since
 
@@ -176,6 +177,27 @@ def test_lists_text_images_and_kept_columns(tmp_path):
     assert nights.add(rows(0)) == nights.add(rows(1)) == []
     findings = nights.add(rows(2, factor=50, words=("bon", "mauvais"), light=1, key=""))
     assert {each["column"] for each in findings if each["level"] == "fail"} == set(rows(0))
+
+
+def test_json_lines_and_folders_of_images(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = Nights(tmp_path / "lines", {"x": "number"})
+    photos = Nights(
+        tmp_path / "photos",
+        {"image": {"type": "image", "shape": [4, 4, 3]}},
+        sources=[{"path": "data", "format": "images"}],
+    )
+    for night, factor in enumerate((100, 100, 1)):
+        for nights in (lines, photos):
+            shutil.rmtree(nights.folder / "data", ignore_errors=True)
+            (nights.folder / "data/cats").mkdir(parents=True)
+        rows = (json.dumps({"x": rng.uniform(1, 2) * factor}) + "\n" for _ in range(60))
+        (lines.folder / f"data/{night}.jsonl").write_text("".join(rows))
+        for number in range(60):
+            pixels = rng.integers(0, 2 * factor, (4, 4, 3), np.uint8)
+            Image.fromarray(pixels).save(photos.folder / f"data/cats/{number}.png")
+        found = kinds(lines.run()) | kinds(photos.run())
+        assert found == ({("scale", "x", "fail"), ("scale", "image", "fail")} if factor == 1 else set())
 
 
 def test_the_inputs_of_a_preprocessing_fn(tmp_path):

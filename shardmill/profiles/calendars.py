@@ -85,7 +85,7 @@ def _as_numbers(column: Column) -> Numbers | None:
     """Categories too, if they are whole numbers, or many serial numbers behind one prefix."""
     if not column.tokens or not column.tokens.shares:
         return column.numbers
-    found = []
+    found: list[re.Match[bytes]] = []
     for token in column.tokens.shares:
         if not (match := _NUMBERED.fullmatch(token)) or (found and match[1] != found[0][1]):
             return None

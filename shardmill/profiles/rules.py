@@ -116,8 +116,8 @@ def _count(ingested: Artifact, column: Watched, test: Test) -> tuple[int, str]:
             cells = to_tokens(cells, Habits())
         values = cells.flatten() if is_list(cells.type) else cells
         broken = test(values)
-        rows += np.count_nonzero(sum_by_row(broken, lengths_of(cells)) if is_list(cells.type) else broken)
+        rows += int((sum_by_row(broken, lengths_of(cells)) > 0 if is_list(cells.type) else broken).sum())
         if not example and broken.any():
             value = values[int(broken.argmax())].as_py()
             example = shown(spelt(value)) if isinstance(value, bytes) else _spelt_number(value, column)
-    return int(rows), example
+    return rows, example

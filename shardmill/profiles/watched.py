@@ -37,5 +37,5 @@ def watched_columns(spec: Spec, fields: Sequence[Field]) -> list[Watched]:
         spec.checks.check_columns(spec.features, spec.label, kinds)
     except ValueError as error:
         raise SpecError(str(error)) from None
-    ordered = {name: own[name] for name in spec.features} | inputs | own
+    ordered = {name: own[name] for name in spec.features if name in own} | inputs | own
     return [Watched(name, field) for name, field in ordered.items()]
