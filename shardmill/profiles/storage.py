@@ -13,11 +13,10 @@ from shardmill.profiles.columns import Column, Numbers, Profile, Tokens
 from shardmill.store import Artifact
 
 VERSION = 1
-_NO_TOKENS = pa.array([], pa.large_binary())
 
 
 def write_profile(path: Path, profile: Profile) -> None:
-    points, tokens, counts = [np.zeros(0)], [_NO_TOKENS], [np.zeros(0, np.int64)]
+    points, tokens, counts = [np.zeros(0)], [pa.array([], pa.large_binary())], [np.zeros(0, np.int64)]
     entries: dict[str, dict[str, Any]] = {}
     for name, column in profile.items():
         entry = entries[name] = {"rows": column.rows, "missing": column.missing}
