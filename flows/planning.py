@@ -43,10 +43,12 @@ def planning(spec: Spec, store: Store, fingerprints: Fingerprints) -> Iterator[I
     """The plan's partitions can be read, as they were when listed, until the block ends."""
     fields, raw_schema, tasks = spec_fields(spec), None, []
     if spec.transform.preprocessing_fn:
+        from shardmill.profiles.watched import watched_columns
         from shardmill.reading import tfx_schema
 
         raw_schema = tfx_schema.schema_text(spec, fingerprints)
         fields += tfx_schema.input_fields(raw_schema)
+        watched_columns(spec, fields)  # refuses a check on an unknown column, before any row is read
     readings = {}
     with ExitStack() as sources:
         for source_spec in spec.sources:

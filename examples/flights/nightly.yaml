@@ -14,6 +14,8 @@ features:
   sched_arr_time: number
   distance: {type: number, log: true}
 transform: {refit: on_drift}
+checks:
+  rules: {origin: {allowed: [EWR, JFK, LGA]}, hour: {not_null: true}}
 train: {epochs: 4, batch_size: 1024, warm_start: true}
 gate: [{metric: auc, min: 0.55, max_worse: 0.005}]
 report: {slices: [origin, carrier]}

@@ -175,7 +175,8 @@ class Spec(Section):
 
     @model_validator(mode="after")
     def _names_features(self) -> Self:
-        if not self.transform.preprocessing_fn:  # whose outputs are known only once it has run
+        if not self.transform.preprocessing_fn:  # whose columns are known only with its schema
+            self.checks.check_columns(self.features, self.label)
             for name in self.report.slices:
                 if name not in self.features:
                     raise ValueError(
