@@ -14,8 +14,10 @@ from browser import chromium
 from reporting import reported
 from selenium.webdriver.common.by import By
 from shardmill._flows.report.files import report_path, write_report
+from shardmill._flows.rollback import roll_back
 
 from shardmill.errors import SpecError
+from shardmill.spec.load import make_spec
 
 MARKUP = '<img src="http://127.0.0.1:9/x" onerror="document.title=1">'
 SCRIPT = "</style><script>document.title=1</script>"
@@ -98,7 +100,9 @@ def test_a_published_run_leads_with_both_models_scores(driver, nights):
     assert nights.second.page == report_path(nights.second)
     assert texts("main > :first-child h1")[0].endswith("Version 2 is published")
     new, old = ending["metrics"]["auc"], ending["published_metrics"]["auc"]
-    assert table(texts, "#scores")[1][:3] == ["ROC AUC", f"{new:.4f}", f"{old:.4f}"]
+    assert texts("#scores tr:first-child th") == ["", "This model", "Version 1", "Change"]
+    shown = table(texts, "#scores")[1]
+    assert shown[0] == "ROC AUC" and list(map(float, shown[1:3])) == pytest.approx([new, old], abs=1e-4)
     assert texts("#stages th") == list(ending["stages"]) and set(texts("#stages .status")) == {"ran"}
     counts = {row[0]: int(row[1].replace(",", "")) for row in table(texts, "#rows")}
     assert sum(counts.values()) == 1802 and (counts["rejected"], counts["eval"]) == (
@@ -113,7 +117,7 @@ def test_a_published_run_leads_with_both_models_scores(driver, nights):
 def test_names_and_values_stay_text(driver, nights):
     texts = show(driver, nights.second.page)
     assert table(texts, "#rejects")[1][:4] == ["data/day-2.csv", "line 902", MARKUP, SCRIPT]
-    assert f"number from {MARKUP}" in texts("article .note")
+    assert f"number, from {MARKUP}" in texts("article .note")
     for values in (texts(".bars th"), texts(".slices th:first-child")):
         assert {*CITIES[:4], r"bell\x07\u202eend"} <= set(values)
         assert max(map(len, values)) <= 80
@@ -141,6 +145,14 @@ def test_a_model_that_the_gate_holds_back(driver, nights):
     changes = {row[0]: row[3] for row in table(texts, "#scores")[1:]}
     assert changes["ROC AUC"].startswith("−") and changes["Loss"].startswith("+")
     assert all(change.endswith("worse") for change in changes.values())
+
+
+def test_a_run_after_a_rollback_says_what_is_live(driver, nights, tmp_path):
+    folder = shutil.copytree(nights.first.spec.folder, tmp_path / "copy")
+    roll_back(make_spec({"name": "shop", **SPEC}, folder), None)
+    texts = show(driver, reported(folder, SPEC).page)
+    assert "This model was rolled back" in texts("h1")[0] and "Version 3 is still" in texts("#verdict")[0]
+    assert texts("#scores tr:first-child th")[2] == "Version 3"
 
 
 def test_the_trend_leaves_out_runs_that_only_repeat(driver, nights):

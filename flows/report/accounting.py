@@ -31,21 +31,17 @@ def describe_stages(build: Build, summary: dict[str, Any]) -> list[dict[str, Any
                 "seconds": record["seconds"],
                 "start": elapsed / total,
                 "share": record["seconds"] / total,
-                "note": _note(build, name, record),
+                "note": _note(name, record),
             }
         )
         elapsed += record["seconds"]
     return stages
 
 
-def _note(build: Build, stage: str, record: dict[str, Any]) -> str:
-    if ran := record.get("partitions_ran"):
-        reused = record["partitions_cached"]
-        return plural(ran, "partition") + f", and {reused:,} cached" * bool(reused)
-    if stage == "train" and record["status"] == "ran":
-        info = build.artifacts["train"].info
-        return f"{plural(info['epochs'], 'epoch')} on {info['device']}"
-    return ""
+def _note(stage: str, record: dict[str, Any]) -> str:
+    if not (ran := record.get("partitions_ran")):
+        return ""
+    return f"{stage.capitalize()} ran on {ran:,} of {plural(ran + record['partitions_cached'], 'partition')}."
 
 
 def describe_rows(build: Build, summary: dict[str, Any], new: list[str]) -> dict[str, Any] | None:

@@ -39,7 +39,7 @@ class Chart:
     y_label: str = ""
     x_ticks: Ticks | None = None
     y_scale: Literal["free", "counts", "shares"] = "free"  # the last two start at 0
-    points: tuple[int, int] = (300, 220)
+    points: tuple[int, int] = (225, 180)
 
 
 def spaced(count: int, most: int) -> range:

@@ -49,7 +49,7 @@ def _words(spec: Spec, name: str, column: dict[str, Any]) -> dict[str, Any]:
     return {
         "name": name,
         "source": declared.column if declared and declared.column != name else None,
-        "what": column["type"],
+        "what": spec.label.task if name == "label" and spec.label else column["type"],
         "range": _range(column),
         "absent": absent if before is None or before == now else f"{absent} (baseline {percent(before)})",
     }
@@ -59,6 +59,8 @@ def _range(column: dict[str, Any]) -> str:
     if column.get("min") is None:
         return ""
     low, high = column["min"], column["max"]
+    if low == high:
+        return f"always {moment(low, 0) if column['type'] == 'timestamp' else number(low)}"
     if column["type"] == "timestamp":
         return f"{moment(low, high - low)} to {moment(high, high - low)}"
     return f"{number(low)} to {number(high)}, mean {number(column['mean'])}"
@@ -84,7 +86,7 @@ def _ticks(column: dict[str, Any]) -> Ticks | None:
     middles = [(low + high) / 2 for low, high in pairwise(edges)]
     if column["type"] == "timestamp":
         places = {middles[len(middles) // 8], middles[-1 - len(middles) // 8]}
-        return [(at, moment(at, edges[-1] - edges[0])) for at in sorted(places)]
+        return [(at, moment(at, edges[-1] - edges[0], short=True)) for at in sorted(places)]
     if edges[1] - edges[0] == 1 and len(middles) <= 6:
         return [(at, number(at)) for at in middles]
     return None
@@ -103,5 +105,6 @@ def _bars(column: dict[str, Any]) -> list[dict[str, Any]]:
         {"value": value, "new": sum(new[at] for at in group), "old": old and sum(old[at] for at in group)}
         for value, group in groups
     ]
-    longest = max(max(each["new"], each["old"] or 0.0) for each in bars)
+    # All the others together may dwarf each named value, so they get no bar.
+    longest = max((max(each["new"], each["old"] or 0.0) for each in bars[: len(shown)]), default=0) or 1.0
     return [{**each, "full": longest} for each in bars]

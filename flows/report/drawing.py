@@ -74,8 +74,8 @@ class Easel:
         else:
             self._axes.plot(x, y, color=series.colour, **_LINES[series.style])
 
-    def _scale(self, chart: Chart) -> tuple[list[str], list[str]]:
-        """Set the limits and ticks. Returns each axis's tick labels."""
+    def _scale(self, chart: Chart) -> tuple[Ticks, Ticks]:
+        """Set the limits and ticks. Returns each axis's ticks."""
         x, y = _limits([each.x for each in chart.series]), _limits([each.y for each in chart.series])
         if chart.y_scale != "free":
             y = 0.0, max(np.max(each.y) for each in chart.series) * 1.06 or 1.0
@@ -83,19 +83,20 @@ class Easel:
         x_ticks = chart.x_ticks or _round_ticks(*x, 6)
         while len(x_ticks) > 1 and _crowded(x_ticks, 0.8 * chart.points[0]):
             x_ticks = x_ticks[::2]
-        y_ticks = _round_ticks(*y, 3 if chart.points[1] < 150 else 5, whole=chart.y_scale == "counts")
+        y_ticks = _round_ticks(*y, 4 if chart.points[1] < 150 else 6, whole=chart.y_scale == "counts")
         if chart.y_scale == "shares":
             y_ticks = [(at, f"{100 * at:.3g}%") for at, _ in y_ticks]
         for axis, ticks in ((self._axes.xaxis, x_ticks), (self._axes.yaxis, y_ticks)):
             axis.set_major_locator(FixedLocator([at for at, _ in ticks]))
             axis.set_major_formatter(lambda _, place, ticks=ticks: ticks[place][1])
-        return [text for _, text in x_ticks], [text for _, text in y_ticks]
+        return x_ticks, y_ticks
 
-    def _lay_out(self, chart: Chart, x_texts: list[str], y_texts: list[str]) -> None:
+    def _lay_out(self, chart: Chart, x_ticks: Ticks, y_ticks: Ticks) -> None:
         """Margins come from the labels' lengths, which is far quicker than a layout engine."""
         axes, (width, height) = self._axes, chart.points
-        overhang = _CHARACTER_POINTS * max(map(len, x_texts)) / 2
-        left = max(10 + _CHARACTER_POINTS * max(map(len, y_texts)) + 15 * bool(chart.y_label), overhang)
+        (low, high), (last, text) = axes.get_xlim(), x_ticks[-1]
+        overhang = _CHARACTER_POINTS * len(text) / 2 - 0.6 * width * (high - last) / (high - low)
+        left = 10 + _CHARACTER_POINTS * max(len(text) for _, text in y_ticks) + 15 * bool(chart.y_label)
         right, bottom, top = max(6.0, overhang), 20 + 15 * bool(chart.x_label), 6
         self._canvas.figure.set_size_inches(width / 72, height / 72)
         inner = width - left - right, height - bottom - top

@@ -17,7 +17,8 @@ from .charts import Gallery
 from .columns import describe_columns
 from .history import describe_trend, remember
 from .quality import describe_model
-from .verdict import compare_models, headline_metric, judge
+from .scores import describe_scores
+from .verdict import headline_metric, judge
 
 _FOLDER = Path(__file__).parent
 _PATHS = {
@@ -56,12 +57,15 @@ def render_page(build: Build, summary: dict[str, Any]) -> str:
     style = (_FOLDER / "page.css").read_text(encoding="utf-8")
     gallery = Gallery(build.store.home / "charts.json")
     verdict, columns = judge(build, summary), describe_columns(build)
+    paths = {title: summary[key] for key, title in _PATHS.items() if summary.get(key)}
+    if not summary.get("rows", {}).get("rejected"):
+        paths.pop(_PATHS["rejected"], None)
     facts = {
         "name": build.spec.name,
         "started": wording.run_time(build.cache.run_name),
         "verdict": verdict,
         "error": summary["error"],
-        "comparison": compare_models(summary),
+        "scores": describe_scores(build, summary),
         "eval_rows": summary.get("rows", {}).get("eval"),
         "headline_metric": headline_metric(build.spec),
         "stages": describe_stages(build, summary),
@@ -69,7 +73,7 @@ def render_page(build: Build, summary: dict[str, Any]) -> str:
         "columns": columns,
         "model": describe_model(build),
         "trend": describe_trend(build, remember(build, summary, verdict)),
-        "paths": {title: summary[key] for key, title in _PATHS.items() if summary.get(key)},
+        "paths": paths,
     }
     digest = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     template = _templates().get_template("page.html")

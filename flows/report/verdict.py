@@ -7,7 +7,6 @@ from shardmill.spec.pipeline import Spec
 
 from ..context import Context
 from ..publishing import Published
-from .wording import LOWER_IS_BETTER, METRIC_NAMES, score
 
 _HEADLINE_METRICS = {"binary": "auc", "multiclass": "accuracy", "regression": "rmse"}
 
@@ -36,6 +35,9 @@ def judge(build: Context, summary: dict[str, Any]) -> Verdict:
     live = f"Version {folder.name} is still the published model." if folder else ""
     outcome, stages = summary["outcome"], summary["stages"]
     last = next(reversed(stages), None)
+    if summary.get("rolled_back"):
+        advice = "Wait for new data, change the spec, or run with --force publish to bring it back."
+        return Verdict("quiet", "Rolled back", "This model was rolled back", live, advice)
     if outcome == "unchanged":
         state = f"Every stage was cached. The figures below are from the run that made them. {live}"
         return Verdict("quiet", "Unchanged", "Nothing changed", state)
@@ -51,7 +53,7 @@ def judge(build: Context, summary: dict[str, Any]) -> Verdict:
         state = live or "No model is published yet."
         return Verdict("held", "Not published", "The new model did not pass the gate", state, advice)
     if outcome == "data_refused":
-        advice = "Mend or remove the data, or accept it as the message says. Then run again."
+        advice = "Mend or remove the data, or do as the message says. Then run again."
         return Verdict("bad", "Data refused", "The data was refused", f"Nothing was trained. {live}", advice)
     return _broken(summary, f" in {last}" if last and stages[last]["status"] == "failed" else "", live)
 
@@ -75,25 +77,3 @@ def _broken(summary: dict[str, Any], where: str, live: str) -> Verdict:
         return Verdict("held", "Interrupted", f"The run was interrupted{where}", live)
     advice = "The log has the details. Finished stages are kept, so the next run carries on from there."
     return Verdict("bad", "Failed", f"The run failed{where}", live, advice)
-
-
-def compare_models(summary: dict[str, Any]) -> list[dict[str, Any]]:
-    """Each metric of this run's model, beside that of the model that was live, on the same rows."""
-    new, old, test = (summary.get(key, {}) for key in ("metrics", "published_metrics", "test_metrics"))
-    return [
-        {"name": name, "new": new[name], "old": old.get(name), "test": test.get(name)}
-        | _change(name, new[name], old.get(name))
-        for name in METRIC_NAMES
-        if name in new
-    ]
-
-
-def _change(metric: str, new: float, old: float | None) -> dict[str, str]:
-    if old is None:
-        return {"change": "", "direction": ""}
-    if score(new) == score(old):
-        return {"change": "", "direction": "same"}
-    better = (new < old) == (metric in LOWER_IS_BETTER)
-    size = f"{abs(new - old):.4f}" if 1e-3 <= abs(new) < 100 else score(abs(new - old))
-    size = "<0.0001" if size == "0.0000" else size
-    return {"change": f"{'+' if new > old else '−'}{size}", "direction": "better" if better else "worse"}

@@ -53,14 +53,15 @@ def percent(share: float | None) -> str:
         return "–"
     if 0 < share < 0.001:
         return "<0.1%"
-    return ">99.9%" if 0.999 < share < 1 else f"{share:.1%}".replace(".0%", "%")
+    return ">99.9%" if 0.999 < share < 1 else f"{share:.{0 if share in (0, 1) else 1}%}"
 
 
-def moment(seconds: float, span: float) -> str:
-    """A time in UTC, as finely as a range of `span` seconds calls for."""
+def moment(seconds: float, span: float, short: bool = False) -> str:
+    """A time in UTC, as finely as a range of `span` seconds calls for. A `short` hour has no year."""
     earliest, latest = (each.replace(tzinfo=UTC) - _EPOCH for each in (datetime.min, datetime(9999, 12, 31)))
     time = _EPOCH + timedelta(seconds=min(max(seconds, earliest.total_seconds()), latest.total_seconds()))
-    return time.date().isoformat() if span > 3 * _DAY_SECONDS else f"{time.date().isoformat()} {time:%H:%M}"
+    day = time.date().isoformat()
+    return day if span > 3 * _DAY_SECONDS else f"{day[5:] if short else day} {time:%H:%M}"
 
 
 def duration(seconds: float) -> str:
