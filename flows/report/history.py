@@ -13,7 +13,7 @@ _VERSION = 1
 _SHOWN_RUNS = 60
 _LISTED_RUNS = 10
 _FROM_SUMMARY = ("outcome", "rows", "metrics", "published_metrics")
-_WIDE = (440, 170)
+_WIDE = (370, 150)
 
 Record = dict[str, Any]
 
