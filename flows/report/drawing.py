@@ -8,7 +8,7 @@ import matplotlib.style
 import numpy as np
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
-from matplotlib.ticker import FixedLocator, MaxNLocator
+from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator
 
 from .charts import Chart, Series, Ticks
 from .wording import brief
@@ -88,7 +88,7 @@ class Easel:
             y_ticks = [(at, f"{100 * at:.3g}%") for at, _ in y_ticks]
         for axis, ticks in ((self._axes.xaxis, x_ticks), (self._axes.yaxis, y_ticks)):
             axis.set_major_locator(FixedLocator([at for at, _ in ticks]))
-            axis.set_major_formatter(lambda _, place, ticks=ticks: ticks[place][1])
+            axis.set_major_formatter(FixedFormatter([text for _, text in ticks]))
         return x_ticks, y_ticks
 
     def _lay_out(self, chart: Chart, x_ticks: Ticks, y_ticks: Ticks) -> None:
