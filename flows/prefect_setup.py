@@ -79,9 +79,12 @@ def pointed_at(api: str, auth: str | None = None) -> AbstractContextManager[Any]
     settings = get_current_settings()
     secret = settings.api.auth_string or settings.server.api.auth_string
     password = auth or (secret and secret.get_secret_value())
-    return temporary_settings(
-        {PREFECT_API_URL: api} | ({PREFECT_API_AUTH_STRING: password} if password else {})
-    )
+    updates: dict[Any, str] = {PREFECT_API_URL: api}
+    if password:
+        updates[PREFECT_API_AUTH_STRING] = password
+    if "ui_url" not in settings.model_fields_set:  # without the suffix, a link opens Prefect's outgoing UI
+        updates[PREFECT_UI_URL] = api.removesuffix("/api") + "/v2"
+    return temporary_settings(updates)
 
 
 def check_server() -> None:

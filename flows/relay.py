@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from prefect import get_run_logger
 
@@ -15,8 +14,7 @@ IN_THE_FILE = "shardmill_in_the_file"  # marks a record that a child has written
 
 
 @contextmanager
-def relaying(display: Display, advance: Callable[[float], None] | None = None) -> Iterator[Any]:
-    """Yields the logger of the current flow or task."""
+def relaying(display: Display, advance: Callable[[float], None] | None = None) -> Iterator[None]:
     logger = get_run_logger()
 
     def relay(event: progress.Event) -> None:
@@ -30,6 +28,6 @@ def relaying(display: Display, advance: Callable[[float], None] | None = None) -
 
     before = progress.listen(relay)
     try:
-        yield logger
+        yield
     finally:
         progress.listen(before)

@@ -30,7 +30,7 @@ def _stage_task(stage: Stage, after: object) -> State:
     """`after` is the stage before's result, which links the two in Prefect's graph."""
     run, session = current_run.get(), current_session.get()
     bar = TrainingProgress(session.build.spec.name) if stage == "train" else None
-    with relaying(run.display, bar.advance if bar else None) as logger:
+    with relaying(run.display, bar.advance if bar else None):
         try:
             result = session.attempt(stage)
         except ShardmillError as error:
@@ -42,10 +42,8 @@ def _stage_task(stage: Stage, after: object) -> State:
         if bar:
             bar.finish()
         _post(stage)
-    detail = printable(result.detail)
-    logger.info("%s: %s%s", stage, detail, "" if result.ran else " (cached)")
     name = "Retried" if task_run.run_count > 1 else "Completed" if result.ran else "Cached"
-    return Completed(name=name, message=detail, data=result)
+    return Completed(name=name, message=printable(result.detail), data=result)
 
 
 def _post(stage: Stage) -> None:

@@ -48,7 +48,7 @@ services:
     environment:
       PREFECT_API_URL: http://server:4200/api
       PREFECT_API_AUTH_STRING: ${PREFECT_AUTH:?choose USER:PASSWORD for Prefect}
-      PREFECT_UI_URL: http://127.0.0.1:4200
+      PREFECT_UI_URL: http://127.0.0.1:4200/v2
     volumes:
       - ${PROJECT:?give the absolute path of the folder that holds pipeline.yaml}:/project
       - ./prefect.yaml:/etc/shardmill/prefect.yaml:ro

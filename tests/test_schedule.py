@@ -297,7 +297,7 @@ def test_a_refused_night_notifies_and_keeps_its_artifacts(site, refused):
 
 def test_a_plain_run_joins_the_ui_and_a_broken_webhook_only_warns(site, refused):
     done = site.by_command
-    assert done.returncode == 3 and f"In Prefect: {site.api.url}" in done.stderr
+    assert done.returncode == 3 and f"In Prefect: {site.api.url}/v2/" in done.stderr
     assert "No notification was sent" in done.stderr and "status 500" in done.stderr
     assert "token-of-the-hook" not in done.stderr + Path(done.summary["log"]).read_text()
 
@@ -307,11 +307,11 @@ def test_the_browser_shows_the_run_and_users_text_as_text(site, refused):
         open_page(driver, site.api.url, "Login")
         driver.find_element(By.CSS_SELECTOR, "input[type=password]").send_keys(AUTH + "\n")
         wait_for(lambda: "login" not in driver.current_url)
-        page = f"{site.api.url}/runs/flow-run/{site.night['id']}"
+        page = f"{site.api.url}/v2/runs/flow-run/{site.night['id']}"
         open_page(driver, f"{page}?tab=Logs", "shop", "Completed", "printed by the hook")
         open_page(driver, f"{page}?tab=Artifacts", "shop-metrics", "shop-rows", "1,200 read")
         (summary,) = (each for each in site.api.of("artifacts", refused) if each["key"] == "shop-summary")
-        text = open_page(driver, f"{site.api.url}/artifacts/artifact/{summary['id']}", "Full log")
+        text = open_page(driver, f"{site.api.url}/v2/artifacts/artifact/{summary['id']}", "Full log")
         assert MARKUP in " ".join(text.split())
         assert not driver.find_elements(By.CSS_SELECTOR, ".prose a, .prose b, .prose strong")
 
