@@ -16,6 +16,7 @@ from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
 from prefect.settings import (
     PREFECT_API_AUTH_STRING,
     PREFECT_API_URL,
+    PREFECT_UI_URL,
     get_current_settings,
     temporary_settings,
 )
