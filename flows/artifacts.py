@@ -8,8 +8,9 @@ import json
 import re
 import textwrap
 import time
+from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 from uuid import UUID
 
 import httpx
@@ -59,7 +60,7 @@ def post_for_stage(stage: Stage, build: Context) -> None:
     elif stage == "train" and stage in build.artifacts:
         info = build.artifacts[stage].info
         if history := info.get("history"):
-            description = f"Loss and eval metrics by epoch. The best was epoch {info['best_epoch']}."
+            description = f"Metrics by epoch; the best was {info['best_epoch']}"
             _table(build.spec.name, "epochs", history, description)
 
 
@@ -101,7 +102,10 @@ def _commonest(column: dict[str, Any]) -> str | None:
 
 
 def _post_anomalies(build: Context) -> None:
-    findings = sorted(build.artifacts["validate"].info["findings"], key=lambda each: each["level"] != "fail")
+    info = build.artifacts["validate"].info
+    findings = sorted(info["findings"], key=lambda each: each["level"] != "fail")
+    if info["refusal"] and not any(each["level"] == "fail" for each in findings):  # as for rejected rows
+        findings.insert(0, {"level": "fail", "column": None, "check": "rows", "text": info["refusal"]})
     rows = [
         {"level": each["level"], "column": each["column"], "check": each["check"], "finding": each["text"]}
         for each in findings
@@ -118,7 +122,10 @@ def post_ending(spec_name: str, summary: dict[str, Any]) -> None:
             {"metric": name, **{title: values.get(name) for title, values in sets.items()}}
             for name in metrics
         ]
-        scores = ", ".join(f"{name} {value:.4g}" for name, value in metrics.items())
+        headline = next((name for name in ("auc", "accuracy", "rmse") if name in metrics), "loss")
+        scores = f"{headline} {metrics[headline]:.4g}"
+        if headline in (before := summary.get("published_metrics", {})):
+            scores += f", against {before[headline]:.4g} live before"
         _table(spec_name, "metrics", rows, scores)
     verdict = VERDICTS[summary["outcome"]]
     parts = [f"## {verdict}"]
@@ -128,7 +135,10 @@ def post_ending(spec_name: str, summary: dict[str, Any]) -> None:
     for key, title in (("report", "Report"), ("published_model", "Live model"), ("log", "Full log")):
         if key in summary:
             parts += [title, fenced(printable(summary[key]))]
-    create_markdown_artifact("\n\n".join(parts), key=_key(spec_name, "summary"), description=verdict)
+    statuses = Counter(record["status"] for record in summary["stages"].values())
+    stages = ", ".join(f"{count} {status}" for status, count in statuses.items())
+    description = f"{verdict}: {stages}" if stages else verdict
+    create_markdown_artifact("\n\n".join(parts), key=_key(spec_name, "summary"), description=description)
 
 
 def fenced(text: str) -> str:
@@ -160,4 +170,4 @@ class TrainingProgress:
             if self._id:
                 update_progress_artifact(self._id, percent, description)
             else:
-                self._id = create_progress_artifact(percent, self._key, description)
+                self._id = cast(UUID, create_progress_artifact(percent, self._key, description))

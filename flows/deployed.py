@@ -10,7 +10,7 @@ from typing import Any
 from prefect import get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import FlowRun
-from prefect.states import Cancelled
+from prefect.states import Cancelled, State
 
 from shardmill.errors import ShardmillError
 from shardmill.spec.load import load_spec
@@ -67,6 +67,6 @@ def skip_missed(this: FlowRun) -> int:
         waiting = client.read_flow_runs(flow_run_filter=due, deployment_filter=deployment)
         missed = [run for run in waiting if run.auto_scheduled and run.parameters == this.parameters]
         for run in missed:
-            state = Cancelled(name="Skipped", message="Missed, and made up for by one later run.")
+            state: State = Cancelled(name="Skipped", message="Missed, and made up for by one later run.")
             client.set_flow_run_state(run.id, state)
     return len(missed)

@@ -29,6 +29,7 @@ VERDICTS = {
     "data_refused": "Data refused",
     "not_published": "Not published",
 }
+_PATHS = ("model", "transform", "dataset")
 _SHOWN_REASONS = 5
 _PLAIN_PROGRESS_SECONDS = 30  # where a bar cannot be redrawn, as in a scheduler's log
 
@@ -115,7 +116,7 @@ class Display:
         for key, title in (("metrics", "eval"), ("published_metrics", live), ("test_metrics", "test")):
             if key in summary:
                 self._entry(title, "  ".join(f"{name} {value:.4f}" for name, value in summary[key].items()))
-        paths = {key: summary[key] for key in ("model", "transform", "dataset") if key in summary}
+        paths: dict[str, str] = {key: summary[key] for key in _PATHS if key in summary}
         if "published_model" in summary:
             paths["live model" if summary["error"] else "model"] = summary["published_model"]
         if "training" in summary:

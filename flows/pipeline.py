@@ -148,7 +148,8 @@ def _end(run: Run, error: Exception | None) -> State:
     if isinstance(error, _Cancelled):
         return _final_state(run)
     if run.failure:
-        progress.emit(progress.Log(str(run.failure), logging.ERROR))
+        if not summary["stages"]:  # otherwise the failed task has logged it
+            progress.emit(progress.Log(str(run.failure), logging.ERROR))
         if spec.notify:
             subject = f"Shardmill {spec.name}: {VERDICTS[summary['outcome']].lower()}"
             places = {"Report": summary.get("report"), "Prefect": _link(run)}

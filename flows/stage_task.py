@@ -43,7 +43,7 @@ def _stage_task(stage: Stage, after: object) -> State:
             bar.finish()
         _post(stage)
     name = "Retried" if task_run.run_count > 1 else "Completed" if result.ran else "Cached"
-    return Completed(name=name, message=printable(result.detail), data=result)
+    return Completed(name=name, message=printable(f"{stage}: {result.detail}"), data=result)
 
 
 def _post(stage: Stage) -> None:

@@ -289,9 +289,8 @@ def test_a_refused_night_notifies_and_keeps_its_artifacts(site, refused):
     for part in ("data/part-02.csv", "'price'", ".html", refused["id"]):
         assert part in site.refusal["body"]
     artifacts = site.api.artifacts(refused)
-    assert artifacts["shop-rows"][0]["rejected"] == 1 and {"shop-statistics", "shop-anomalies"} < set(
-        artifacts
-    )
+    assert artifacts["shop-rows"][0]["rejected"] == 1 and artifacts["shop-statistics"]
+    assert artifacts["shop-anomalies"][0]["level"] == "fail"
     assert "Traceback" not in "".join(site.api.logs(refused)) + site.served.said()
 
 
