@@ -8,7 +8,7 @@ from shardmill import progress
 from shardmill.features.fitted import Fitted, FittedFeature
 from shardmill.features.fitting import feature_columns, fit_features, fit_image, fit_label, other_columns
 from shardmill.features.partials import Moments, read_partials
-from shardmill.files import hash_json
+from shardmill.files import filling, hash_json
 from shardmill.spec.features import AnyFeature, Image, Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
@@ -32,7 +32,8 @@ def analyze(spec: Spec, slot: Slot, ingested: Sequence[Artifact], raw_schema: st
     from .user_transform import fit_user_transform
 
     if raw_schema is not None:
-        fitted = fit_user_transform(spec, folder, ingested, raw_schema, kept)
+        with filling(folder) as local:
+            fitted = fit_user_transform(spec, local, ingested, raw_schema, kept)
         fitted.save(folder)
         record_use(spec, folder)
         slot.commit({"columns": len(fitted.columns)})

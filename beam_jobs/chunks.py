@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shardmill.files import atomically
+from shardmill.files import atomically, open_arrow
 
 
 def write_chunk(path: Path, rows: pa.RecordBatch, numbers: Collection[str]) -> None:
@@ -17,7 +17,7 @@ def write_chunk(path: Path, rows: pa.RecordBatch, numbers: Collection[str]) -> N
 
 
 def read_chunk(path: Path) -> pa.RecordBatch:
-    with pa.memory_map(str(path)) as file:
+    with open_arrow(path) as file:
         return pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
 
 

@@ -25,13 +25,18 @@ from shardmill.features.fitted import (
 )
 from shardmill.features.graph import split_words, vocabulary_table, write_vocabulary_file
 from shardmill.features.image_decoding import decode_images
+from shardmill.files import filling
 from shardmill.spec.pipeline import Spec
 
 from .runner import beam_job
 
 
 def write_transform(spec: Spec, fitted: Fitted, folder: Path) -> None:
-    with beam_job(spec, workers=1) as job, tft_beam.Context(temp_dir=str(job.scratch)):
+    with (
+        filling(folder) as local,
+        beam_job(spec, workers=1) as job,
+        tft_beam.Context(temp_dir=str(job.scratch)),
+    ):
         files = {}
         for name, feature in fitted.features.items():
             if feature.vocabulary_size:
@@ -39,7 +44,7 @@ def write_transform(spec: Spec, fitted: Fitted, folder: Path) -> None:
                 write_vocabulary_file(files[name], read_vocabulary(folder, name))
         no_rows = (job.pipeline | beam.Create([]), _raw_inputs(fitted))
         transform = no_rows | tft_beam.AnalyzeDataset(_PreprocessingFn(fitted, files))
-        transform | tft_beam.WriteTransformFn(str(transform_folder(folder)))
+        transform | tft_beam.WriteTransformFn(str(transform_folder(local)))
 
 
 def _raw_inputs(fitted: Fitted) -> TensorAdapterConfig:

@@ -2,6 +2,8 @@
 
 import functools
 import threading
+import weakref
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,8 @@ from shardmill.errors import ShardmillError
 from shardmill.features.encoding import encode_others, pad
 from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.features.output_values import flat_values, single_values
+from shardmill.files import local_copy
+from shardmill.fingerprints import Stamp, stamp
 from shardmill.reading.cells import plain
 from shardmill.reading.lists import lengths_of, offsets_of
 from shardmill.reading.tfx_schema import INPUT_PREFIX, parse_schema
@@ -43,10 +47,11 @@ class UserGraph:
     def __init__(self, folder: Path, raw_schema: str) -> None:
         reader = example_reader(raw_schema)
         self._schema, self._adapter = reader.ArrowSchema(), reader.TensorAdapter()
+        copy = ExitStack()
+        weakref.finalize(self, copy.close)  # the graph may read its assets at any call
+        local = copy.enter_context(local_copy(transform_folder(folder)))
         with _LOADING:
-            self._loaded = tf.saved_model.load(
-                tft.TFTransformOutput(str(transform_folder(folder))).transform_savedmodel_dir
-            )
+            self._loaded = tf.saved_model.load(tft.TFTransformOutput(str(local)).transform_savedmodel_dir)
 
     def __call__(self, rows: pa.RecordBatch) -> dict[str, Any]:
         try:
@@ -56,13 +61,15 @@ class UserGraph:
 
 
 @functools.lru_cache(maxsize=1)
-def shared_graph(folder: Path, raw_schema: str, written: int) -> UserGraph:
+def shared_graph(folder: Path, raw_schema: str, written: Stamp) -> UserGraph:
     """One load for all of a process's tasks. `written` tells a refit in the same folder from the last."""
     return UserGraph(folder, raw_schema)
 
 
 def load_graph(folder: Path, raw_schema: str) -> UserGraph:
-    return shared_graph(folder, raw_schema, transform_folder(folder).stat().st_mtime_ns)
+    return shared_graph(
+        folder, raw_schema, stamp(transform_folder(folder) / "transform_fn" / "saved_model.pb")
+    )
 
 
 def op_message(error: BaseException) -> str:

@@ -1,21 +1,43 @@
 """Decide hits and misses, and keep the record of what a run used."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
 from shardmill import progress, user_code
-from shardmill.files import write_json
+from shardmill.files import for_each, write_json
 from shardmill.locks import holding
 from shardmill.spec.pipeline import Spec
-from shardmill.store import Artifact, Slot, Store
+from shardmill.store import RECORD, Artifact, Slot, Store, files_by_key
 
 _PER_PARTITION = ("ingest", "cut", "shards")
+# From this many artifacts in an object store, one listing of their kind beats a listing of each.
+_LISTED_TOGETHER = 8
 
 
-def spoilage(spec: Spec, slot: Slot, artifact: Artifact | None) -> list[str]:
+def spoilage(
+    spec: Spec, slot: Slot, artifact: Artifact | None, listed: Mapping[str, Path] | None = None
+) -> list[str]:
     """Why what is in the slot, finished or not, must not be used."""
     changed = user_code.changes(spec, slot.folder) if slot.kind in ("analyze", "train") else []
-    return changed or (artifact.damage() if artifact else [])
+    return changed or (artifact.damage(listed=listed) if artifact else [])
+
+
+def usable(spec: Spec, slots: Sequence[Slot]) -> list[Artifact | None]:
+    """What each slot holds, if it is finished and unspoiled. The slots are all of one kind."""
+    if not slots:
+        return []
+    kind = slots[0].folder.parent
+    together = not isinstance(kind, Path) and len(slots) >= _LISTED_TOGETHER
+    listing = files_by_key(kind) if together else None
+
+    def look(slot: Slot) -> Artifact | None:
+        listed = None if listing is None else listing.get(slot.key, {})
+        artifact = slot.find() if listed is None or RECORD in listed else None
+        return None if artifact is None or spoilage(spec, slot, artifact, listed) else artifact
+
+    return for_each(kind, look, slots)
 
 
 class Cache:
@@ -37,21 +59,22 @@ class Cache:
         self._used[kind] = list(dict.fromkeys([*self._used.get(kind, ()), *unique]))
         write_json(self._store.runs / f"{self.run_name}.json", self._used)
         force = force and kind not in self._cleared  # a retry keeps what the forced attempt finished
-        found = {key: None if force else self._usable(slot) for key, slot in unique.items()}
+        found: dict[str, Artifact | None] = dict.fromkeys(unique)
+        if not force:
+            found.update(zip(unique, usable(self._spec, list(unique.values())), strict=True))
         missing = {key for key, artifact in found.items() if artifact is None}
         if missing:
             # Specs that share a store may want the same artifact at once.
-            lock = self._store.root / "locks" / (kind if kind in _PER_PARTITION else slots[0].key)
+            root, lacking = self._store.root, [unique[key] for key in sorted(missing)]
+            lock = root / "locks" / (kind if kind in _PER_PARTITION else slots[0].key)
             with holding(lock, "Waiting for another run that shares this store."):
-                missing = {key for key in sorted(missing) if self._prepare(unique[key], force)}
+                to_make = for_each(root, lambda slot: self._prepare(slot, force), lacking)
+                missing = {slot.key for slot in itertools.compress(lacking, to_make)}
                 self._cleared.add(kind)
                 if missing:
                     make(missing)
-        return [artifact for slot in slots if (artifact := found[slot.key] or slot.find())], missing
-
-    def _usable(self, slot: Slot) -> Artifact | None:
-        artifact = slot.find()
-        return None if artifact is None or spoilage(self._spec, slot, artifact) else artifact
+            found.update(zip((slot.key for slot in lacking), for_each(root, Slot.find, lacking), strict=True))
+        return [artifact for slot in slots if (artifact := found[slot.key])], missing
 
     def _prepare(self, slot: Slot, force: bool) -> bool:
         """Clear the slot of what cannot be built on. Returns whether it still has to be made."""

@@ -2,9 +2,13 @@
 
 It serves the highest number, so that is the live model here too, and one rename publishes a version whole
 with its record. `published.json` follows, and is put right if a kill came in between.
+
+An object store has no rename. There `saved_model.pb` is uploaded last, since nothing loads without it.
 """
 
+import re
 import shutil
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import cached_property
@@ -13,12 +17,13 @@ from typing import Any
 
 from shardmill import progress
 from shardmill.features import served
-from shardmill.files import PARTIAL_SUFFIX, atomically, read_json, remove, write_json
+from shardmill.files import PARTIAL_SUFFIX, atomically, files_in, local_copy, read_json, remove, write_json
 from shardmill.store import Artifact, Store, describe_folder
 
 MODEL = "model"
 RECORD = f"{served.EXTRA}/version.json"
 _RECORD_VERSION = 1
+_GRAPH = "saved_model.pb"
 
 
 @dataclass(frozen=True)
@@ -52,18 +57,32 @@ class Version:
     def damage(self, checksums: bool = False) -> list[str]:
         if self.record:
             return Artifact(self.folder, self.record).damage(checksums)
-        needed = (self.folder / name for name in ("saved_model.pb", served.RECORD))
+        needed = (self.folder / name for name in (_GRAPH, served.RECORD))
         return [f"{path} is missing" for path in needed if not path.is_file()]
+
+
+def _numbers(names: Iterable[str]) -> set[int]:
+    return {int(name) for name in names if re.fullmatch(r"[1-9][0-9]*", name)}
 
 
 class Published:
     def __init__(self, store: Store) -> None:
         self._folder, self._pointer_file = store.home / "models", store.home / "published.json"
         self._pointer = read_json(self._pointer_file) or {}
-        numbered = [each for each in self._folder.glob("[1-9]*") if each.name.isdecimal()]
-        self._highest = max([self._pointer.get("version", 0), *(int(each.name) for each in numbered)])
-        ours = (Version(each) for each in numbered if each.is_dir())
-        self.versions = {each.number: each for each in sorted(ours, key=lambda each: each.number)}
+        pointed = self._pointer.get("version", 0)
+        if isinstance(self._folder, Path):
+            taken = _numbers(each.name for each in self._folder.glob("*"))
+            ours, self._unfinished = (
+                {each for each in taken if (self._folder / str(each)).is_dir()},
+                set[int](),
+            )
+        else:
+            names = files_in(self._folder)
+            taken = _numbers(name.partition("/")[0] for name in names if "/" in name)
+            ours = {each for each in taken if each <= pointed or f"{each}/{_GRAPH}" in names}
+            self._unfinished = taken - ours
+        self._highest = max([pointed, *taken])
+        self.versions = {number: Version(self._folder / str(number)) for number in sorted(ours)}
 
     @property
     def live(self) -> Version | None:
@@ -112,11 +131,12 @@ class Published:
 
     def publish(self, source: Path, record: dict[str, Any]) -> Version:
         """Copy a SavedModel to the next number. The caller holds the run lock."""
-        for leftover in self._folder.glob(f".*{PARTIAL_SUFFIX}"):
+        unfinished = (self._folder / str(number) for number in self._unfinished)
+        for leftover in [*self._folder.glob(f".*{PARTIAL_SUFFIX}"), *unfinished]:
             remove(leftover)
         version = Version(self._folder / str(self._highest + 1))
-        with atomically(version.folder) as scratch:
-            shutil.copytree(source, scratch)
+        with atomically(version.folder, last=_GRAPH) as scratch, local_copy(source) as local:
+            shutil.copytree(local, scratch)
             remove(scratch / RECORD)
             now, files = f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}", describe_folder(scratch)
             record = {"version": _RECORD_VERSION, **record, "published": now, "files": files}

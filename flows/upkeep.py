@@ -1,6 +1,7 @@
 """`shardmill verify` and `shardmill gc`, on the whole of a spec's store."""
 
 import contextlib
+import itertools
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -8,10 +9,10 @@ from pathlib import Path
 
 from shardmill import progress
 from shardmill.errors import ShardmillError
-from shardmill.files import PARTIAL_SUFFIX, read_json, remove
+from shardmill.files import PARTIAL_SUFFIX, files_in, for_each, read_json
 from shardmill.locks import holding
 from shardmill.spec.pipeline import Spec
-from shardmill.store import KINDS, RECORD, Store, open_artifact
+from shardmill.store import KINDS, RECORD, Artifact, Store, files_by_key, open_artifact
 
 from .display import plural, size
 from .publishing import Published
@@ -28,23 +29,29 @@ def _open_store(spec: Spec) -> Store:
 
 def _artifact_folders(store: Store) -> Iterator[Path]:
     for kind in KINDS:
-        for folder in sorted((store.root / kind).glob("*")):
-            if re.fullmatch(r"[0-9a-f]{32}", folder.name) and folder.is_dir() and not folder.is_symlink():
-                yield folder
+        parent = store.root / kind
+        if isinstance(parent, Path):
+            names = [each.name for each in parent.glob("*") if each.is_dir() and not each.is_symlink()]
+        else:
+            names = list(files_by_key(parent))
+        yield from (parent / name for name in sorted(names) if re.fullmatch(r"[0-9a-f]{32}", name))
 
 
 def verify(spec: Spec) -> str:
     """Check every checksum. What fails is marked, so that the next run to need it makes it again."""
-    store, faults, files = _open_store(spec), [], 0
+    store = _open_store(spec)
     with holding(store.lock, "A run is using the store. Waiting for it to end."):
-        artifacts = list(filter(None, map(open_artifact, _artifact_folders(store))))
-        for artifact in artifacts:
+        artifacts = list(filter(None, for_each(store.root, open_artifact, _artifact_folders(store))))
+
+        def check(artifact: Artifact) -> list[str]:
             if damage := artifact.damage(checksums=True):
                 artifact.condemn(damage[0])
-            faults += damage
-            files += len(artifact.record["files"])
             progress.emit(progress.Advance(0, 1 / len(artifacts)))
+            return damage
+
+        faults = [fault for damage in for_each(store.root, check, artifacts) for fault in damage]
         faults += Published(store).verify()
+    files = sum(len(artifact.record["files"]) for artifact in artifacts)
     if faults:
         shown = "\n".join(faults[:20])
         raise ShardmillError(
@@ -76,27 +83,28 @@ def collect_garbage(spec: Spec, keep: int, dry_run: bool) -> str:
                 if run not in kept
                 for path in (run, home / "logs" / f"{run.stem}.log", home / "reports" / f"{run.stem}.html")
             ]
-            doomed += [path for path in (home / "scratch").rglob("*") if not path.is_dir()]
+            doomed += files_in(home / "scratch").values()
             doomed += [path for each in home.glob(f"models/.*{PARTIAL_SUFFIX}") for path in each.rglob("*")]
+        datasets = (open_artifact(store.root / kind / key) for kind, key in needed if kind == "materialize")
+        needed |= {("shards", key) for each in datasets if each for key in each.info.get("borrows", ())}
         folders = [each for each in _artifact_folders(store) if (each.parent.name, each.name) not in needed]
-        doomed = [
-            path
-            for path in doomed + [path for each in folders for path in _own_files(each)]
-            if path.is_file()
-        ]
+        doomed = list(itertools.compress(doomed, for_each(store.root, lambda path: path.is_file(), doomed)))
+        doomed += itertools.chain(*for_each(store.root, _own_files, folders))
         freed = size(_bytes_freed(doomed))
         if not dry_run:
-            for path in doomed:
-                remove(path)
-            for folder in folders:
+            # The records go first, so that a half-removed folder never looks finished.
+            for first in (True, False):
+                paths = [path for path in doomed if (path.name == RECORD) == first]
+                for_each(store.root, lambda path: path.unlink(missing_ok=True), paths)
+            for folder in folders if isinstance(store.root, Path) else ():
                 _prune(folder)
     return f"{'Would free' if dry_run else 'Freed'} {freed} from {plural(len(folders), 'artifact')}."
 
 
 def _own_files(folder: Path) -> list[Path]:
-    """The record comes first, so that a half-removed folder never looks finished."""
+    files = files_in(folder)
     if artifact := open_artifact(folder):
-        return [folder / RECORD, *(folder / name for name in artifact.record["files"])]
+        return [files[name] for name in (RECORD, *artifact.record["files"]) if name in files]
     # Unfinished work has no list of files. It is known by the names that the stages give them.
     ours = (
         r"\d{5}[.-].*|(train|eval|test)-\d{5}\..*|\..*\.partial|(user_code|fitted|details|histograms)\.json"
@@ -104,14 +112,16 @@ def _own_files(folder: Path) -> list[Path]:
     parts = ("checkpoints", "tensorboard", "vocabularies", "transform", "model", "train", "eval", "test")
     return [
         path
-        for path in folder.rglob("*")
-        if re.fullmatch(ours, path.name) or path.relative_to(folder).parts[0] in parts
+        for name, path in files.items()
+        if re.fullmatch(ours, path.name) or name.partition("/")[0] in parts
     ]
 
 
 def _bytes_freed(paths: list[Path]) -> int:
     """A shard is linked into datasets, and frees its space only when every link goes."""
     statuses = [path.stat() for path in paths]
+    if not all(isinstance(path, Path) for path in paths):
+        return sum(status.st_size for status in statuses)
     links = Counter(status.st_ino for status in statuses)
     return sum(
         {each.st_ino: each.st_size for each in statuses if links[each.st_ino] == each.st_nlink}.values()

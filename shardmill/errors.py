@@ -32,6 +32,10 @@ class TransientError(ShardmillError):
     transient = True
 
 
+def changed_while_read(name: object) -> TransientError:
+    return TransientError(f"{name} changed while it was being read. Run again once it is complete.")
+
+
 def explain(error: BaseException) -> ShardmillError:
     """Any exception as a user-facing one. Only lost connections and time-outs count as transient."""
     if isinstance(error, ShardmillError):

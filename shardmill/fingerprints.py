@@ -3,8 +3,9 @@
 import time
 from pathlib import Path
 
-from shardmill.errors import DataError, TransientError
-from shardmill.files import hash_file, read_json, write_json
+from shardmill.errors import DataError, changed_while_read
+from shardmill.files import hash_file, hash_json, read_json, write_json
+from shardmill.objects.path import ObjectPath
 
 # A second write within one tick of the file system's clock (2 s on FAT) would leave the times as they were.
 _SETTLED_NS = 2 * 10**9
@@ -14,12 +15,17 @@ Stamp = tuple[int, int, int, int]
 
 def stamp(path: Path) -> Stamp:
     """Changes whenever the content does: no program can set the inode's change time back."""
+    if isinstance(path, ObjectPath):
+        entry = path.entry()
+        return entry.size, int(hash_json(entry.version), 16), 0, 0
     status = path.stat()
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
-def changed_while_read(name: str | Path) -> TransientError:
-    return TransientError(f"{name} changed while it was being read. Run again once it is complete.")
+def _of_object(path: ObjectPath) -> str:
+    """From the hash that the service keeps, so nothing is downloaded. Without one, any rewrite counts."""
+    entry = path.entry()
+    return hash_json([entry.size, entry.digest or [str(path), entry.version]])
 
 
 class Fingerprints:
@@ -31,6 +37,9 @@ class Fingerprints:
     def of(self, path: Path) -> tuple[str, Stamp]:
         """The file's content hash, and the stamp that it bore when hashed."""
         try:
+            if isinstance(path, ObjectPath):
+                pinned = path.pin(path.entry())
+                return _of_object(pinned), stamp(pinned)
             before, started = stamp(path), time.time_ns()
             *known_stamp, digest = self._known.get(str(path), [None])
             if tuple(known_stamp) != before:

@@ -12,7 +12,7 @@ from shardmill import progress
 from shardmill.dataset.reader import Dataset
 from shardmill.dataset.shards import MANIFEST
 from shardmill.errors import DataError, ShardmillError, SpecError, suggest
-from shardmill.files import atomically
+from shardmill.files import as_path, atomically, require_local
 from shardmill.numpy_export_forms import Arrays, Strings
 from shardmill.tfrecord_arrays import RUN_BYTES, TfRecordArrays
 
@@ -23,12 +23,12 @@ _UNSAFE = re.compile(r'[\x00-\x1f/\\:*?"<>|%]|^\.')
 
 def export_numpy(source: str, out: Path, split: str | None, tensors: dict[str, str]) -> dict[str, int]:
     """Returns the rows written to each folder. `out` appears only once it is whole."""
-    out = out.resolve()
+    out = require_local(out).resolve()
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise ShardmillError(f"{out} exists and is not an empty folder. Remove it, or name another.")
     if out == Path.cwd():  # replacing it would leave the user's shell in a deleted folder
         raise ShardmillError("The output cannot be the current folder. Name a new one inside it.")
-    path = Path(source).expanduser()
+    path = as_path(source)
     if path.suffix.lower() in (".yaml", ".yml") or (path / MANIFEST).is_file():
         if tensors:
             raise SpecError("--tensor applies to TFRecord files; a dataset knows its shapes. Remove it.")

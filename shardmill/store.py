@@ -1,12 +1,24 @@
 """The store: folders of finished work, named by a hash of what went into them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError, SpecError
-from shardmill.files import PARTIAL_SUFFIX, describe_file, hash_json, read_json, remove, write_json
+from shardmill.files import (
+    PARTIAL_SUFFIX,
+    describe_file,
+    files_in,
+    for_each,
+    hash_file,
+    hash_json,
+    read_json,
+    remove,
+    write_json,
+)
+from shardmill.objects.path import ObjectPath
 from shardmill.spec.pipeline import Spec
 
 FORMAT_VERSION = 1
@@ -30,16 +42,21 @@ class Artifact:
     def digest(self) -> str:
         return self.record["digest"]
 
-    def damage(self, checksums: bool = False) -> list[str]:
-        """What is wrong with the files, by their sizes or, more slowly, their checksums."""
+    def damage(self, checksums: bool = False, listed: Mapping[str, Path] | None = None) -> list[str]:
+        """What is wrong with the files, by their sizes or, more slowly, their checksums.
+
+        `listed` is the folder's `files_in`, where the caller has that already.
+        """
+        if listed is None and isinstance(self.folder, ObjectPath):
+            listed = files_in(self.folder)
         faults = [self.record["condemned"]] if "condemned" in self.record and not checksums else []
         for name, expected in self.record["files"].items():
-            path = self.folder / name
-            if not path.is_file():
-                faults.append(f"{path} is missing")
+            path = self.folder / name if listed is None else listed.get(name)
+            if path is None or not path.is_file():
+                faults.append(f"{self.folder / name} is missing")
             elif (size := path.stat().st_size) != expected["bytes"]:
                 faults.append(f"{path} has {size:,} bytes, not {expected['bytes']:,}")
-            elif checksums and describe_file(path) != expected:
+            elif checksums and hash_file(path) != expected["xxh3_128"]:
                 faults.append(f"{path} fails its checksum")
         return faults
 
@@ -102,11 +119,21 @@ def open_artifact(folder: Path) -> Artifact | None:
 
 
 def describe_folder(folder: Path) -> dict[str, Any]:
-    return {
-        path.relative_to(folder).as_posix(): describe_file(path)
-        for path in sorted(folder.rglob("*"))
-        if path.is_file() and path.name != RECORD and path.suffix != PARTIAL_SUFFIX
+    files = {
+        name: path
+        for name, path in files_in(folder).items()
+        if path.name != RECORD and path.suffix != PARTIAL_SUFFIX
     }
+    return dict(zip(files, for_each(folder, describe_file, files.values()), strict=True))
+
+
+def files_by_key(kind_folder: Path) -> dict[str, dict[str, Path]]:
+    """`files_in` of all artifacts of a kind, from one listing."""
+    listed: dict[str, dict[str, Path]] = {}
+    for name, path in files_in(kind_folder).items():
+        key, _, inner = name.partition("/")
+        listed.setdefault(key, {})[inner] = path
+    return listed
 
 
 class Store:

@@ -43,3 +43,23 @@ def server(prefect_home):
     """An environment that points at one Prefect server, shared by all tests."""
     with serving(prefect_home) as environment:
         yield environment
+
+
+@pytest.fixture(scope="session")
+def s3_proxy(tmp_path_factory):
+    import s3_server
+
+    with s3_server.serving(tmp_path_factory.mktemp("s3")) as server, s3_server.proxying(server) as proxy:
+        server.proxy = proxy
+        yield server
+
+
+@pytest.fixture
+def s3(s3_proxy, monkeypatch):
+    """An S3 server, which Shardmill reaches through `s3.proxy`."""
+    import s3_server
+
+    s3_server.use(monkeypatch, s3_proxy.proxy.port)
+    monkeypatch.setattr("shardmill.objects.requests.PAUSES_SECONDS", (0.01,) * 5)
+    s3_proxy.proxy.reset()
+    return s3_proxy

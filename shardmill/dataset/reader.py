@@ -12,6 +12,7 @@ from shardmill.dataset.columns import Column
 from shardmill.dataset.shards import Manifest
 from shardmill.dataset.stream import Request, SplitStream
 from shardmill.errors import ShardmillError, suggest
+from shardmill.files import as_path
 from shardmill.spec.load import load_spec
 from shardmill.store import Store
 
@@ -25,9 +26,9 @@ class Dataset:
 
     @classmethod
     def open(cls, path: str | os.PathLike[str]) -> "Dataset":
-        """Open a dataset folder, or the latest dataset of a spec file."""
-        location = Path(path).absolute()
-        if not location.is_file():
+        """Open a dataset folder, which may be an `s3://` or `gs://` URL, or a spec file's latest dataset."""
+        location = as_path(path).absolute()
+        if not isinstance(location, Path) or not location.is_file():
             return cls(location)
         folder = Store(load_spec(location)).latest("materialize")
         if folder is None:

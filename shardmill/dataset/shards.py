@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from shardmill.dataset.columns import Column, Packed, row_count
 from shardmill.dataset.layouts import Layout
 from shardmill.errors import ShardmillError
-from shardmill.files import atomically, read_json
+from shardmill.files import atomically, for_each, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -103,16 +103,21 @@ def damaged(path: Path, fault: str) -> ShardmillError:
 
 def read_indexes(folder: Path, shards: Sequence[Shard]) -> tuple[np.ndarray, np.ndarray]:
     """All blocks of `shards`, and the position of each one's shard."""
-    indexes = []
-    for shard in shards:
+
+    def read(shard: Shard) -> np.ndarray:
         path = folder / shard.index
-        if not path.is_file() or not (folder / shard.path).is_file():
-            raise damaged(folder / shard.path, "or its index is missing")
-        index = np.fromfile(path, INDEX)
+        try:
+            (folder / shard.path).stat()
+            content = path.read_bytes()
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            raise damaged(folder / shard.path, "or its index is missing") from None
+        index = np.frombuffer(content, INDEX, len(content) // INDEX.itemsize)
         end_to_end = np.array_equal(np.cumsum(index["bytes"]), index["offset"] + index["bytes"])
         if not end_to_end or (index["rows"].sum(), index["bytes"].sum()) != (shard.rows, shard.bytes):
             raise damaged(path, "does not match the manifest")
-        indexes.append(index)
+        return index
+
+    indexes = for_each(folder, read, shards)
     return np.concatenate([np.empty(0, INDEX), *indexes]), np.repeat(
         np.arange(len(shards)), list(map(len, indexes))
     )

@@ -1,7 +1,6 @@
 """Fetch a split's blocks in the planner's order, ahead of need, as runs of whole batches."""
 
 import itertools
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -10,13 +9,13 @@ from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
-import xxhash
 
 from shardmill.dataset import pooled
 from shardmill.dataset.columns import Packed, join, row_count
+from shardmill.dataset.fetching import Block, Fetcher
 from shardmill.dataset.layouts import make_layout
 from shardmill.dataset.order import EpochOrder, Window
-from shardmill.dataset.shards import Manifest, damaged, read_indexes
+from shardmill.dataset.shards import Manifest, read_indexes
 from shardmill.errors import ShardmillError
 from shardmill.limits import MIB
 
@@ -109,7 +108,8 @@ class SplitStream:
     def __init__(self, folder: Path, manifest: Manifest, split: str) -> None:
         self._split, self.rows = split, manifest.splits[split].rows
         shards = manifest.splits[split].shards
-        self._paths = [folder / shard.path for shard in shards]
+        everything = [shard for each in manifest.splits.values() for shard in each.shards]
+        self._fetcher = Fetcher(folder, shards, everything)
         self._index, self._shard_of = read_indexes(folder, shards)
         self._layout = make_layout(manifest.layout, manifest.columns)
         self.groups = self._layout.groups
@@ -180,17 +180,11 @@ class SplitStream:
         entries, shards = self._index[window.blocks], self._shard_of[window.blocks]
         edges = np.append(0, np.cumsum(entries["rows"], dtype=np.int64)).tolist()
         packed = {group.name: pooled.empty(group.shape(edges[-1]), group.stored) for group in self.groups}
-        for shard in np.unique(shards):
-            path, positions = self._paths[shard], np.flatnonzero(shards == shard)
-            with path.open("rb", buffering=0) as file:
-                for position, (offset, size, rows, checksum) in zip(
-                    positions.tolist(), entries[positions].tolist(), strict=True
-                ):
-                    block = os.pread(file.fileno(), size, offset)
-                    if xxhash.xxh3_64_intdigest(block) != checksum:
-                        raise damaged(path, f"is damaged or cut short at offset {offset}")
-                    for name, array in self._layout.decode(block, rows).items():
-                        packed[name][:, edges[position] : edges[position + 1]] = array
+        places = (each.tolist() for each in (shards, entries["offset"], entries["bytes"], entries["xxh3_64"]))
+        for block, content in self._fetcher.fetch(sorted(map(Block, *places, itertools.count()))):
+            start, end = edges[block.position], edges[block.position + 1]
+            for name, array in self._layout.decode(content, end - start).items():
+                packed[name][:, start:end] = array
         # The whole window at once: each column is then drawn into the processor's cache only once.
         return _take(packed, window.rows)
 

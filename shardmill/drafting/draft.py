@@ -17,6 +17,7 @@ from shardmill.drafting.guess import Guess, gives_label_away, guess_column, odd_
 from shardmill.drafting.sample import Sample, take_sample
 from shardmill.errors import DataError, SpecError, listing, suggest
 from shardmill.files import atomically
+from shardmill.objects.names import is_url
 from shardmill.reading.cells import MISSING, Habits, Unreadable, is_text, matches
 from shardmill.reading.numbers import settle_decimal, to_numbers
 from shardmill.sources.base import match_columns
@@ -175,7 +176,8 @@ def _relative_to(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The command's paths are relative to where it runs, and the spec's to the spec."""
 
     def moved(path: str) -> str:
-        return path if Path(path).expanduser().is_absolute() else os.path.relpath(path, folder.resolve())
+        is_whole = is_url(path) or Path(path).expanduser().is_absolute()
+        return path if is_whole else os.path.relpath(path, folder.resolve())
 
     if "arrays" in keys:
         return {**keys, "arrays": {name: moved(path) for name, path in keys["arrays"].items()}}

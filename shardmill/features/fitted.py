@@ -8,6 +8,7 @@ import pyarrow as pa
 from pydantic import BaseModel, ConfigDict
 
 from shardmill.dataset.columns import Column
+from shardmill.files import atomically, open_arrow
 
 MISSING_ID, UNSEEN_ID, FIRST_TOKEN_ID = 0, 1, 2
 # A day, a week and a mean year, in seconds.
@@ -92,12 +93,10 @@ def vocabulary_path(folder: Path, name: str) -> Path:
 
 
 def write_vocabulary(folder: Path, name: str, counts: pa.Table) -> None:
-    path = vocabulary_path(folder, name)
-    path.parent.mkdir(exist_ok=True)
-    with pa.ipc.new_file(path, counts.schema) as writer:
+    with atomically(vocabulary_path(folder, name)) as path, pa.ipc.new_file(path, counts.schema) as writer:
         writer.write_table(counts.combine_chunks())
 
 
 def read_vocabulary(folder: Path, name: str) -> pa.Array:
-    with pa.memory_map(str(vocabulary_path(folder, name))) as file:
+    with open_arrow(vocabulary_path(folder, name)) as file:
         return pa.ipc.open_file(file).read_all()["token"].combine_chunks()

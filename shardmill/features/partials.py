@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.files import open_arrow
 from shardmill.reading.cells import flags, floats, is_list
 from shardmill.reading.lists import lengths_of
 
@@ -112,7 +113,7 @@ def write_partials(path: Path, rows: pa.RecordBatch, names: Sequence[str]) -> di
 
 
 def read_partials(path: Path, names: Sequence[str]) -> Iterator[tuple[str, Summary, pa.RecordBatch]]:
-    with pa.OSFile(str(path)) as file:
+    with pa.OSFile(str(path)) if isinstance(path, Path) else open_arrow(path) as file:
         reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
         positions = {name: n for n, name in enumerate(json.loads(reader.schema.metadata[b"fields"]))}
         for name in names:

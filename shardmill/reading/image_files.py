@@ -12,6 +12,7 @@ import numpy as np
 from PIL import GifImagePlugin, Image, JpegImagePlugin, PngImagePlugin, WebPImagePlugin
 
 from shardmill import limits
+from shardmill.objects.path import ObjectPath
 
 # Not through Image.open, whose own limit on pixels is a global setting and lower than ours.
 _HEADER_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
@@ -23,6 +24,7 @@ _HEADER_READERS: dict[bytes, Callable[[io.BytesIO], Image.Image]] = {
 # Larger images take turns, so that memory does not grow with the number of workers.
 _LARGE_PIXELS = 25_000_000
 _LARGE_IMAGE = threading.Lock()
+_LONGEST_KEY_BYTES = 1024
 
 
 class BadImage(Exception):
@@ -33,10 +35,22 @@ def locate(written: str, folders: Sequence[Path]) -> Path | None:
     """The file that a path in a table means: the first that exists, relative to one of `folders`."""
     for folder in folders:
         for spelling in dict.fromkeys([written, written.replace("\\", "/")]):
+            if isinstance(folder, ObjectPath):
+                if found := _object(spelling, folder):
+                    return found
             # Path.is_file raises on an overlong name, which any text cell may be.
-            if os.path.isfile(path := folder / spelling):  # noqa: PTH113
+            elif os.path.isfile(path := folder / spelling):  # noqa: PTH113
                 return path
     return None
+
+
+def _object(written: str, folder: ObjectPath) -> ObjectPath | None:
+    """A table in an object store may also give a whole URL, in the same service."""
+    try:
+        path = ObjectPath.parse(written) if written.startswith(f"{folder.scheme}://") else folder / written
+    except ValueError:
+        return None
+    return path if len(path.location.encode()) <= _LONGEST_KEY_BYTES and path.is_file() else None
 
 
 def read_file(path: Path) -> bytes:

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.objects.path import ObjectPath
 from shardmill.reading.cells import Habits, Unreadable, decoded, floats, is_bytes, is_list, is_text, plain
 from shardmill.reading.fields import Field
 from shardmill.reading.lists import lengths_of, sum_by_row
@@ -27,7 +28,7 @@ _RAW_FILE_ROWS = 32
 def image_folders(source: Source, partition: Partition) -> tuple[Path, ...]:
     """What a table's paths may be relative to: its own folder, and then the spec's."""
     location = partition.location
-    return (location.parent, source.folder) if isinstance(location, Path) else (source.folder,)
+    return (location.parent, source.folder) if isinstance(location, Path | ObjectPath) else (source.folder,)
 
 
 def in_decodable_parts(batches: Iterator[Batch], fields: Sequence[Field]) -> Iterator[Batch]:

@@ -97,7 +97,10 @@ class ArraysSource(Source):
         rows = max((header.shape[0] for header in headers), default=0)
         row_bytes = sum(max(header.row_bytes, header.row_values * _VALUE_BYTES) for header in headers)
         step = max(1, PIECE_BYTES // max(row_bytes, 1))
-        if any(array.is_sequential for array in partition.location.values()):
+        arrays = partition.location.values()
+        # Each piece would have to download all of such an array.
+        scattered = any(header.rows_are_scattered for header in headers)
+        if any(array.is_sequential or (scattered and not isinstance(array.path, Path)) for array in arrays):
             return [range(0, rows, step)] if rows else []
         return [range(start, min(start + step, rows), step) for start in range(0, rows, step)]
 

@@ -34,6 +34,10 @@ class Header:
         return math.prod(self.shape[1:])
 
     @property
+    def rows_are_scattered(self) -> bool:
+        return self.fortran_order and self.row_values > 1
+
+    @property
     def row_bytes(self) -> int:
         return self.row_values * self.dtype.itemsize
 
@@ -56,7 +60,7 @@ class ArrayFile:
     def slices(self, start: int, stop: int, step: int) -> Iterator[np.ndarray]:
         with self._opened() as stream:
             header = self._read_header(stream)
-            if header.fortran_order and header.row_values > 1:
+            if header.rows_are_scattered:
                 yield from self._gathered(stream, header, range(start, stop, step))
                 return
             stream.seek(header.offset + start * header.row_bytes)
@@ -71,9 +75,9 @@ class ArrayFile:
                 raise self._wrong_size(header, shorter=False)
 
     def _gathered(self, stream: IO[bytes], header: Header, starts: range) -> Iterator[np.ndarray]:
-        """In Fortran order a row is spread over the whole file, so a compressed one is unpacked first."""
+        """In Fortran order a row is spread over the whole file, so a compressed or remote one is copied."""
         with tempfile.TemporaryFile() as copy:
-            if self.is_sequential:
+            if self.is_sequential or not isinstance(self.path, Path):
                 stream.seek(0)
                 shutil.copyfileobj(stream, copy)
                 self._check_size(header, copy.tell())
@@ -138,7 +142,7 @@ def archive_keys(path: Path) -> list[str]:
 @contextmanager
 def _archive(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
-        with zipfile.ZipFile(path) as archive:
+        with path.open("rb") as file, zipfile.ZipFile(file) as archive:
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError) as error:
         raise DataError(f"{path} is damaged or cut short ({error}). Copy or save it again.") from None

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 
 import pyarrow as pa
 
-from shardmill.errors import DataError, listing, shown
-from shardmill.fingerprints import Fingerprints, Stamp, changed_while_read, stamp
+from shardmill.errors import DataError, changed_while_read, listing, shown
+from shardmill.fingerprints import Fingerprints, Stamp, stamp
 from shardmill.limits import MIB
 from shardmill.spec.sources import SourceSpec
 
@@ -34,6 +34,7 @@ class Partition:
     stamps: dict[Path, Stamp] = field(default_factory=dict)
 
     def check_unchanged(self) -> None:
+        """A pinned object passes without a request: a read of any other version of it has failed already."""
         if any(not path.exists() or stamp(path) != known for path, known in self.stamps.items()):
             raise changed_while_read(self.name)
 

@@ -6,16 +6,18 @@ import os
 import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import pyarrow as pa
 import xxhash
 
 from shardmill import limits
 from shardmill.errors import DataError, SpecError, listing
-from shardmill.files import hash_json
+from shardmill.files import as_path, for_each, hash_json
 from shardmill.fingerprints import Fingerprints
+from shardmill.objects.path import ObjectPath
 from shardmill.sources.base import PIECE_BYTES, Batch, Partition, Reject, Source, plain_name
+from shardmill.sources.object_paths import find_objects, nothing_at
 from shardmill.sources.paths import FORMATS, display_name
 
 _SCHEMA = pa.schema([("image", pa.large_binary()), ("path", pa.string()), ("label", pa.string())])
@@ -31,23 +33,24 @@ _LEAST_FILE_BYTES = 32 * 1024
 
 @dataclass(frozen=True)
 class _Files:
-    root: Path
-    names: tuple[str, ...]  # relative to the root
+    paths: tuple[Path, ...]
+    names: tuple[str, ...]  # relative to the folder that holds the classes
     sizes: tuple[int, ...]
 
 
 class ImagesSource(Source):
     def partitions(self, fingerprints: Fingerprints) -> list[Partition]:
-        root, names = _find_images(self.spec.path or "", self.folder)
+        paths = _find_images(self.spec.path or "", self.folder)
+        names = list(paths)
         if "label" in map(plain_name, self.wanted) and "label" not in self.spec.constants:
             _check_class_folders(self.spec.path or "", names)
         partitions = []
         digests, stamps = {}, {}
         for name in names:
-            digests[name], stamps[root / name] = fingerprints.of(root / name)
-            if name == names[-1] or _ends_partition(name, stamps[root / name][0]):
-                files = _Files(root, tuple(digests), tuple(stamp[0] for stamp in stamps.values()))
-                title = _printable(display_name(root / files.names[0], self.folder))
+            digests[name], stamps[paths[name]] = fingerprints.of(paths[name])
+            if name == names[-1] or _ends_partition(name, stamps[paths[name]][0]):
+                files = _Files(tuple(stamps), tuple(digests), tuple(stamp[0] for stamp in stamps.values()))
+                title = _printable(display_name(files.paths[0], self.folder))
                 title += f" and the next {len(digests) - 1:,}" if len(digests) > 1 else ""
                 content = hash_json([[_printable(each), digest] for each, digest in digests.items()])
                 partitions.append(Partition(title, content, files, dict(self.spec.constants), stamps))
@@ -69,27 +72,30 @@ class ImagesSource(Source):
 
     def read(self, partition: Partition, piece: range, columns: Sequence[str]) -> Iterator[Batch]:
         files: _Files = partition.location
-        names, rejects = [], []
-        for name, size in zip(
-            files.names[piece.start : piece.stop], files.sizes[piece.start :], strict=False
-        ):
+        names, chosen, rejects = [], [], []
+        for index in piece:
+            name, size = files.names[index], files.sizes[index]
             if size > limits.CELL_BYTES:
                 reason = f"has {size:,} bytes, and the limit is {limits.CELL_BYTES // limits.MIB} MiB"
                 rejects.append(Reject(_printable(name), reason, "image"))
             else:
                 names.append(name)
+                chosen.append(files.paths[index])
         paths = list(map(_printable, names))
         cells: dict[str, Sequence[object]] = {"path": paths, "label": list(map(_class_of, paths))}
         if "image" in columns:
-            cells["image"] = [(files.root / name).read_bytes() for name in names]
+            cells["image"] = for_each(files.paths[0], lambda path: path.read_bytes(), chosen)
         rows = pa.record_batch({name: pa.array(cells[name], _SCHEMA.field(name).type) for name in columns})
         yield Batch(rows, paths.__getitem__, rejects)
 
 
-def _find_images(pattern: str, folder: Path) -> tuple[Path, list[str]]:
-    """The folder that holds the classes, which for a glob is its part before any wildcard, and the files."""
-    if "://" in pattern:
-        raise SpecError("sources: `path` must be on a local or mounted file system, not a URL.")
+def _find_images(pattern: str, folder: Path) -> dict[str, Path]:
+    """By their names in the folder of the classes, which for a glob is its part before any wildcard."""
+    if isinstance(url := as_path(pattern, folder), ObjectPath):
+        objects = find_objects(url, lambda _: True)[1]
+        if not (images := {name: objects[name] for name in sorted(objects) if _is_image(PurePath(name))}):
+            raise nothing_at(url, "image file")
+        return images
     written = Path(pattern).expanduser()
     if (root := folder / written).exists():
         root, matches = (root if root.is_dir() else root.parent), [root]
@@ -99,16 +105,16 @@ def _find_images(pattern: str, folder: Path) -> tuple[Path, list[str]]:
         found = glob.glob(str(written), root_dir=folder, recursive=True)  # noqa: PTH207
         matches = [folder / name for name in found]
     files = (file for match in matches for file in (_files_under(match) if match.is_dir() else [match]))
-    relative = {file.relative_to(root) for file in files if file.suffix.lower() in _SUFFIXES}
-    # A file's name may start with `_`, as those from many cameras do.
-    names = [
-        file.as_posix()
-        for file in relative
-        if not file.name.startswith(".") and not any(map(_is_clutter, file.parts[:-1]))
-    ]
+    names = {name.as_posix() for file in files if _is_image(name := file.relative_to(root))}
     if not names:
         raise SpecError(f"sources: no image file matches {pattern!r} (paths are relative to {folder}).")
-    return root, sorted(names)
+    return {name: root / name for name in sorted(names)}
+
+
+def _is_image(file: PurePath) -> bool:
+    """Its name may start with `_`, as those from many cameras do."""
+    is_hidden = file.name.startswith(".") or any(map(_is_clutter, file.parts[:-1]))
+    return file.suffix.lower() in _SUFFIXES and not is_hidden
 
 
 def _is_clutter(folder_name: str) -> bool:

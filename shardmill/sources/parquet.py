@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,15 +52,18 @@ class ParquetSource(FileSource):
             # A dictionary is kept where the writer found the column repetitive enough for one.
             text = [field.name for field in schema if field.type in (pa.string(), pa.large_string())]
             small = _small_dictionaries(metadata.row_group(piece.row_groups[0]))
-            with pq.ParquetFile(
-                partition.location,
-                metadata=metadata,
-                read_dictionary=[name for name in text if name in small],
-                buffer_size=2**18,
-                pre_buffer=False,
-                coerce_int96_timestamp_unit="us",
-                page_checksum_verification=True,
-            ) as file:
+            with (
+                _opened(partition.location) as source,
+                pq.ParquetFile(
+                    source,
+                    metadata=metadata,
+                    read_dictionary=[name for name in text if name in small],
+                    buffer_size=2**18,
+                    pre_buffer=False,
+                    coerce_int96_timestamp_unit="us",
+                    page_checksum_verification=True,
+                ) as file,
+            ):
                 first_row = piece.first_row
                 wanted = set(columns)
                 for rows in file.iter_batches(
@@ -79,7 +82,13 @@ def _footer(partition: Partition) -> pq.FileMetaData:
 @functools.lru_cache(maxsize=4)
 def _parsed_footer(path: Path, _version: Stamp) -> pq.FileMetaData:
     """Once for all pieces: a big file's footer takes many MiB, which only the cycle collector would free."""
-    return pq.read_metadata(path)
+    with _opened(path) as source:
+        return pq.read_metadata(source)
+
+
+def _opened(path: Path) -> AbstractContextManager[object]:
+    """Arrow reads a local file faster by itself."""
+    return nullcontext(path) if isinstance(path, Path) else path.open("rb")
 
 
 def _small_dictionaries(group: pq.RowGroupMetaData) -> set[str]:

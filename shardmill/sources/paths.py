@@ -15,8 +15,11 @@ from typing import IO, Any
 from urllib.parse import unquote
 
 from shardmill.errors import DataError, SpecError, listing, suggest
+from shardmill.files import as_path
 from shardmill.fingerprints import Fingerprints
+from shardmill.objects.path import ObjectPath
 from shardmill.sources.base import Partition, Source
+from shardmill.sources.object_paths import find_objects, nothing_at
 
 FORMATS = {
     ".csv": "csv",
@@ -63,9 +66,11 @@ def files_under(folder: Path) -> Iterator[Path]:
 
 def find_files(pattern: str, folder: Path) -> list[Path]:
     """The files that a file name, folder or glob stands for, sorted."""
-    if "://" in pattern:
-        raise SpecError("sources: `path` must be on a local or mounted file system, not a URL.")
-    literal = folder / Path(pattern).expanduser()
+    literal = as_path(pattern, folder)
+    if isinstance(literal, ObjectPath):
+        if not (objects := find_objects(literal, lambda names: not any(map(is_hidden, names)))[1]):
+            raise nothing_at(literal, "file")
+        return sorted(objects.values())
     if literal.exists():
         matches = [literal]
     else:
@@ -94,12 +99,15 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's content as a stream, decompressed as its suffix says."""
     suffix = path.suffix.lower()
     try:
-        if suffix == ".zip":
-            with zipfile.ZipFile(path) as archive, _only_member(archive, path) as member:
-                yield member
-        else:
-            with _DECOMPRESSORS.get(suffix, open)(path, "rb") as stream:
-                yield stream
+        with path.open("rb") as file:
+            if suffix == ".zip":
+                with zipfile.ZipFile(file) as archive, _only_member(archive, path) as member:
+                    yield member
+            elif suffix in _DECOMPRESSORS:
+                with _DECOMPRESSORS[suffix](file, "rb") as stream:
+                    yield stream
+            else:
+                yield file
     except (EOFError, zlib.error, OSError, zipfile.BadZipFile, lzma.LZMAError) as error:
         if getattr(error, "errno", None):  # the system's fault, not the file's
             raise

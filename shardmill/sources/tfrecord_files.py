@@ -44,7 +44,10 @@ def read_runs(path: Path, name: str, span: Span, run_bytes: int) -> Iterator[Run
         where = f"offset {offset}{' of the unzipped data' if packed else ''}"
         return DataError(f"{name}, {where} (row {before + len(records) + 1}): {fault}. {fix}")
 
-    with io.BufferedReader(gzip.GzipFile(path)) if packed else path.open("rb", buffering=2**16) as stream:
+    with (
+        path.open("rb", buffering=2**16) as file,
+        io.BufferedReader(gzip.GzipFile(fileobj=file)) if packed else file as stream,
+    ):
         try:
             stream.seek(start)
             while offset < end and (header := stream.read(HEADER_BYTES)):

@@ -16,7 +16,9 @@ from pydantic import (
 )
 
 from shardmill.errors import suggest
+from shardmill.files import as_path
 from shardmill.limits import MIB
+from shardmill.objects.names import check_url
 from shardmill.spec.base import Bytes, Hook, OneOrMany, Seconds, Section, Text, Texts
 from shardmill.spec.checks import ChecksSpec
 from shardmill.spec.features import Feature, Image, Keep, LabelSpec
@@ -118,7 +120,7 @@ class Spec(Section):
         return self.model.type or ("cnn" if self.images else "mlp")
 
     def resolve(self, path: str) -> Path:
-        return self._folder / Path(path).expanduser()
+        return as_path(path, self._folder)
 
     @field_validator("name")
     @classmethod
@@ -129,10 +131,8 @@ class Spec(Section):
 
     @field_validator("store")
     @classmethod
-    def _local_store(cls, store: str) -> str:
-        if "://" in store:
-            raise ValueError("the store must be a local or mounted folder")
-        return store
+    def _folder_or_bucket(cls, store: str) -> str:
+        return check_url(store)
 
     @model_validator(mode="after")
     def _distinct_feature_names(self) -> Self:

@@ -12,6 +12,7 @@ from pydantic import (
     model_validator,
 )
 
+from shardmill.objects.names import check_url
 from shardmill.spec.base import Period, Section, Share, Text, Texts, as_period
 
 SPLITS = ("train", "eval", "test")
@@ -49,6 +50,13 @@ class SourceSpec(Section):
         if self.format and (self.database or (self.arrays and self.format != "arrays")):
             raise ValueError("`format` applies only to a `path`")
         return self
+
+    @field_validator("path", "arrays")
+    @classmethod
+    def _usable_urls(cls, value: str | dict[str, str] | None) -> str | dict[str, str] | None:
+        for path in value.values() if isinstance(value, dict) else [value or ""]:
+            check_url(path)
+        return value
 
     @field_validator("delimiter")
     @classmethod

@@ -1,0 +1,1 @@
+"""Object storage. Nothing here loads fsspec before the first request."""

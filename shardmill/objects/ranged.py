@@ -1,0 +1,51 @@
+"""An object as a file that can seek, and fetches only around what is read."""
+
+import errno
+import io
+from collections.abc import Callable
+from typing import Any
+
+from shardmill.limits import MIB
+
+# One request costs about as much as this many bytes, so a smaller object is fetched whole.
+SMALL_BYTES = MIB // 2
+_MOST_AHEAD_BYTES = 8 * MIB
+
+
+class RangedFile(io.RawIOBase):
+    """It reads further ahead the longer it is read in order."""
+
+    def __init__(self, size: int, fetch: Callable[[range], bytes]) -> None:
+        self._size, self._fetch = size, fetch
+        self._position, self._held, self._content = 0, range(0), memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if (position := offset + (0, self._position, self._size)[whence]) < 0:
+            raise OSError(errno.EINVAL, "Invalid argument")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        start = self._position
+        if start >= self._size or not len(buffer):
+            return 0
+        if start not in self._held:
+            ahead = min(2 * len(self._held), _MOST_AHEAD_BYTES) if start == self._held.stop else 0
+            span = range(start, min(start + max(len(buffer), ahead), self._size))
+            span = range(self._size) if self._size <= SMALL_BYTES else span
+            self._content, self._held = memoryview(self._fetch(span)), span
+        count, skipped = min(len(buffer), self._held.stop - start), start - self._held.start
+        buffer[:count] = self._content[skipped : skipped + count]
+        self._position += count
+        return count
+
+    def readall(self) -> bytes:
+        span = range(self._position, self._size)
+        self._position += len(span)
+        return self._fetch(span) if span else b""

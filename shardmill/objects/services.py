@@ -1,0 +1,96 @@
+"""The few requests that Shardmill makes, as S3 and Google Cloud Storage each spell them.
+
+A `name` is `bucket/key`. Listings are never cached, because another process may have written since.
+"""
+
+import functools
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Entry:
+    """`version` changes with the content. `digest` is the service's hash of the content, if it has one."""
+
+    size: int
+    version: str
+    digest: str | None
+    written: float  # seconds, by the service's clock
+
+
+class S3:
+    def __init__(self) -> None:
+        import s3fs
+
+        self.files = s3fs.S3FileSystem(
+            use_listings_cache=False,
+            skip_instance_cache=True,
+            config_kwargs={"retries": {"total_max_attempts": 1}, "max_pool_connections": 64},
+        )
+        self.files.retries = 1  # `requests.send` retries, and the layers' attempts would multiply
+
+    def entry(self, info: dict[str, Any]) -> Entry:
+        tag = info["ETag"].strip('"')
+        digest = tag if re.fullmatch(r"[0-9a-f]{32}(-\d+)?", tag) else None
+        return Entry(info["size"], tag, digest, info["LastModified"].timestamp())
+
+    def head(self, name: str) -> dict[str, Any]:
+        answer = self.files.call_s3("head_object", **_address(name))
+        return {**answer, "size": answer["ContentLength"], "type": "file"}
+
+    def read(self, name: str, span: range | None, version: str | None) -> bytes:
+        """Not by `cat_file`, which cannot ask for one version."""
+        from fsspec.asyn import sync
+
+        options = {"Range": f"bytes={span.start}-{span.stop - 1}"} if span else {}
+        options |= {"IfMatch": f'"{version}"'} if version else {}
+        answer = self.files.call_s3("get_object", **_address(name), **options)
+        return sync(self.files.loop, _content, answer["Body"])
+
+    def replace(self, name: str, data: bytes, version: str) -> None:
+        self.files.pipe_file(name, data, IfMatch=f'"{version}"')
+
+
+def _address(name: str) -> dict[str, str]:
+    bucket, _, key = name.partition("/")
+    return {"Bucket": bucket, "Key": key}
+
+
+async def _content(body: Any) -> bytes:
+    try:
+        return await body.read()
+    finally:
+        body.close()
+
+
+class Gcs:
+    def __init__(self) -> None:
+        import gcsfs
+
+        self.files = gcsfs.GCSFileSystem(use_listings_cache=False, skip_instance_cache=True)
+
+    def entry(self, info: dict[str, Any]) -> Entry:
+        return Entry(info["size"], str(info["generation"]), info.get("md5Hash"), info["mtime"].timestamp())
+
+    def head(self, name: str) -> dict[str, Any]:
+        return self.files.info(name)
+
+    def read(self, name: str, span: range | None, version: str | None) -> bytes:
+        start, end = (span.start, span.stop) if span else (None, None)
+        return self.files.cat_file(name, start=start, end=end, generation=version)
+
+    def replace(self, name: str, data: bytes, version: str) -> None:
+        self.files.pipe_file(name, data, if_generation_match=int(version))
+
+
+def service(scheme: str) -> S3 | Gcs:
+    settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith(("AWS_", "GOOGLE_")))
+    return _connected(scheme, os.getpid(), settings)
+
+
+@functools.cache
+def _connected(scheme: str, _process: int, _settings: object) -> S3 | Gcs:
+    """A client does not survive a fork, and keeps the endpoint and keys that it started with."""
+    return S3() if scheme == "s3" else Gcs()
