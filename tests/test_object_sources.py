@@ -151,5 +151,7 @@ def test_big_objects_are_not_downloaded_for_each_piece(s3, tmp_path, monkeypatch
     url = s3.upload(tmp_path, s3.new_folder())
     for name, most in {"t.parquet": 0.25, "t.csv": 3}.items():
         s3.proxy.reset()
-        assert read({"path": f"{url}/{name}"}, {"id": "number"}).columns == {"id": list(range(4000))}
+        # With a split of its own, no row is hashed, so only `id` is in use.
+        result = read({"path": f"{url}/{name}"}, {"id": "number"}, split="train")
+        assert result.columns == {"id": list(range(4000))}
         assert sum(s3.proxy.received) < most * (tmp_path / name).stat().st_size
