@@ -56,7 +56,7 @@ class Baseline:
     def validate_slot(self, partitions: Sequence[Ingested], afresh: bool = False) -> Slot:
         inputs = keys.validate(self._spec, partitions)
         pin = None if afresh else self._pins.get("validate", inputs)
-        if verdict := self._open("validate", pin and pin["key"]):
+        if verdict := self._open("validate", pin["key"] if pin else None):
             return self._store.slot("validate", verdict.record["inputs"])
         baseline = self.validated
         names = hash_json([each.name for each in partitions])  # findings name their partitions

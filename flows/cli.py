@@ -56,6 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     status = command(_status, "say what a run would redo, and why")
     status.add_argument("--json", action="store_true", help="print the answer as JSON")
 
+    train = command(_train, "run the train stage alone, on a machine that shares the store")
+    train.add_argument("--json", action="store_true", help="print a summary as JSON on standard output")
+    train.add_argument("--job", help=argparse.SUPPRESS)  # how a flow's `train.launch` hands its work over
+
     command(_schedule, "serve the spec as a Prefect deployment, on its cron")
 
     ui = command(_ui, "start the Prefect server and its UI, with the runs made so far", with_spec=False)
@@ -118,6 +122,16 @@ def _status(options: argparse.Namespace, _: Display) -> None:
         print(json.dumps(answer))
     else:
         Display(stderr=False).forecast(answer["stages"])
+
+
+def _train(options: argparse.Namespace, display: Display) -> None:
+    from .train_command import train, train_job
+
+    if options.job:
+        return train_job(options.spec, options.job)
+    summary = train(_spec(options), display)
+    if options.json:
+        print(json.dumps(summary))
 
 
 def _schedule(options: argparse.Namespace, display: Display) -> None:

@@ -17,6 +17,7 @@ from .context import Context, StageResult
 from .display import plural, size
 from .partitions import Ingested, count_rows, place_in_time
 from .planning import check_columns, planning
+from .training_data import TrainingData
 
 _SHOWN_WARNINGS = 10
 
@@ -140,6 +141,8 @@ def materialize(run: Context) -> StageResult:
         "materialize", run.store.slot("materialize", keys.materialize(shards)), assemble
     )
     Baseline(spec, run.store).accept(run.partitions, run.plan.raw_schema, run.artifacts["validate"], analyzed)
+    if spec.label:
+        TrainingData.of(run).save(spec, run.store)
     run.summary["dataset"] = str(dataset.folder)
     what = f"{size(dataset.info['bytes'])} in {plural(dataset.info['shards'], 'shard')}"
     return _per_partition(slots, made, what, assembled)

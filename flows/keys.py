@@ -43,9 +43,13 @@ _CODE = {
 
 
 @functools.cache
-def _code(stage: str) -> dict[str, Any]:
-    version, *libraries = _CODE[stage]
-    return {"shardmill": version, **{name: metadata.version(name) for name in map(str, libraries)}}
+def code(stage: str) -> dict[str, Any]:
+    libraries = map(str, _CODE[stage][1:])
+    return {"shardmill": version(stage), **{name: metadata.version(name) for name in libraries}}
+
+
+def version(stage: str) -> int:
+    return int(_CODE[stage][0])
 
 
 def section(section: Section | None, *left_out: str) -> Any:
@@ -65,7 +69,7 @@ def reading_inputs(source: Source, reading: Reading) -> Inputs:
         field.name: {key: value for key, value in asdict(field).items() if value} for field in reading.fields
     }
     return {
-        "code": _code("ingest"),
+        "code": code("ingest"),
         "reader": type(source).__name__,
         "source": section(
             source.spec, "path", "format", "arrays", "database", "split", "constants", "window", "window_by"
@@ -87,27 +91,31 @@ def _digests(artifacts: Sequence[Artifact]) -> str:
     return hash_json([artifact.digest for artifact in artifacts])
 
 
+def _training(spec: Spec) -> Inputs:
+    model = {**section(spec.model), "build": _hook(spec, spec.model.build)}
+    return {"model": model, "train": section(spec.train, "checkpoint_every", "launch", "device")}
+
+
 def own_inputs(spec: Spec, stage: Stage, raw_schema: str | None = None) -> Inputs:
     """The part that does not come from an earlier stage."""
     match stage:
         case "validate":
-            return {"code": _code(stage), "checks": section(spec.checks)}
+            return {"code": code(stage), "checks": section(spec.checks)}
         case "analyze":
             hook = _hook(spec, spec.transform.preprocessing_fn)
             return {
-                "code": _code(stage),
+                "code": code(stage),
                 "features": {name: section(feature, "column") for name, feature in spec.features.items()},
                 "order": list(spec.features),
                 "label": section(spec.label),
                 "transform": {"preprocessing_fn": hook, "schema": raw_schema and hash_json(raw_schema)},
             }
         case "materialize":
-            return {"code": _code("shards"), "dataset": section(spec.dataset)}
+            return {"code": code("shards"), "dataset": section(spec.dataset)}
         case "train":
-            model = {**section(spec.model), "build": _hook(spec, spec.model.build)}
-            return {"code": _code(stage), "model": model, "train": section(spec.train, "checkpoint_every")}
+            return {"code": code(stage), **_training(spec)}
         case "evaluate":
-            return {"code": _code(stage), "report": section(spec.report)}
+            return {"code": code(stage), "report": section(spec.report)}
     return {}
 
 
@@ -129,11 +137,11 @@ def shards(spec: Spec, ingested: Artifact, analyzed: Artifact) -> Inputs:
 
 
 def materialize(shard_artifacts: Sequence[Artifact]) -> Inputs:
-    return {"code": _code("materialize"), "shards": _digests(shard_artifacts)}
+    return {"code": code("materialize"), "shards": _digests(shard_artifacts)}
 
 
-def train(spec: Spec, dataset: Artifact) -> Inputs:
-    return {**own_inputs(spec, "train"), "shards": dataset.digest}
+def train(spec: Spec, dataset: Artifact, libraries: Inputs) -> Inputs:
+    return {"code": libraries, **_training(spec), "shards": dataset.digest}
 
 
 def evaluate(spec: Spec, trained: Artifact) -> Inputs:
@@ -143,9 +151,9 @@ def evaluate(spec: Spec, trained: Artifact) -> Inputs:
 def model(trained: Artifact) -> str:
     """What makes two exported models the same. A SavedModel's bytes differ each time that it is written."""
     files = {name: trained.record["files"].get(name) for name in ("variables.npz", user_code.RECORD)}
-    return hash_json([trained.folder.name, files, _code("evaluate")])
+    return hash_json([trained.folder.name, files, code("evaluate")])
 
 
 def compare(candidate: str, live: str) -> Inputs:
     """The candidate stands for the eval rows too, since its key covers all the data."""
-    return {"code": _code("compare"), "candidate": candidate, "live": live}
+    return {"code": code("compare"), "candidate": candidate, "live": live}

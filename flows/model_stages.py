@@ -4,17 +4,16 @@ from typing import Any
 
 from shardmill import progress
 from shardmill.errors import DataError, ShardmillError
-from shardmill.features.served import Served
-from shardmill.store import Slot
 
 from . import keys
 from .comparison import chunks_of, compare
 from .context import Context, StageResult
-from .display import plural
 from .gate import check_gate
+from .launching import train_elsewhere
 from .provenance import provenance
 from .publishing import MODEL, Published, Version
-from .starting_point import starting_point
+from .training import ensure_trained, train_here
+from .training_data import TrainingData
 
 
 def train(run: Context) -> StageResult:
@@ -23,25 +22,7 @@ def train(run: Context) -> StageResult:
             f"None of the {rows['read']:,} rows is in the eval split, which training needs. "
             "Raise `split.eval`, or stop with `--until materialize`."
         )
-    analyzed, dataset = run.artifacts["analyze"], run.artifacts["materialize"]
-    start = starting_point(run.spec, run.store, analyzed, dataset, "train" in run.forced)
-    start.pin(run.spec, run.store, dataset)
-
-    def make(slot: Slot) -> None:
-        warm: tuple[Any, ...] = ()
-        if start.version:
-            columns = Served.load(start.version.folder).columns_among(run.partitions[0].task.reading.fields)
-            warm = start.version.folder, columns, chunks_of([each.used for each in run.partitions], "train")
-        elif start.why_cold:
-            progress.emit(progress.Note(f"Training starts from scratch: {start.why_cold}."))
-        run.execute("_trainer.train_stage:train", run.spec, slot, analyzed, dataset, *warm)
-
-    artifact, ran = run.ensure("train", start.slot, make)
-    info = artifact.info
-    run.summary |= {"training": str(artifact.folder), "device": info["device"]}
-    origin = f", from version {info['started_from']}" if info.get("started_from") else ""
-    early = f", stopped early (best: {info['best_epoch']})" if info["stopped_early"] else ""
-    return StageResult(ran, f"{plural(info['epochs'], 'epoch')} on {info['device']}{origin}{early}")
+    return ensure_trained(run, TrainingData.of(run), train_elsewhere if run.spec.train.launch else train_here)
 
 
 def evaluate(run: Context) -> StageResult:

@@ -23,8 +23,9 @@ def provenance(run: Context) -> dict[str, Any]:
         used = read_json(run.artifacts[stage].folder / user_code.RECORD) or {}
         files |= used.get("files", {})
         libraries |= used.get("packages", {})
-    # A database's address and a runner's options can hold passwords.
+    # A database's address, a runner's options and a launcher's arguments can hold passwords.
     written = keys.section(spec, "sources", "runner")
+    written.get("train", {}).pop("launch", None)
     written["sources"] = [keys.section(source, "database") for source in spec.sources]
     return {
         "run": run.cache.run_name,

@@ -42,7 +42,8 @@ class Run:
     ) -> Iterator[Session]:
         """Load the spec, and hold its locks and its log for the block."""
         last, forced = _stage(until), _stage(force)
-        spec, worker = load_spec(path, overrides), Worker()
+        spec = load_spec(path, overrides)
+        worker = Worker(backend=spec.train.backend)
         build = Build(spec, worker, last, forced)
         store, in_progress = build.store, f"Another run of {spec.name} is in progress. Waiting for it to end."
         self.display.title(spec.name)

@@ -21,17 +21,17 @@ class StartingPoint:
     version: Version | None = None
     why_cold: str | None = None
 
-    def pin(self, spec: Spec, store: Store, dataset: Artifact) -> None:
+    def pin(self, spec: Spec, store: Store) -> None:
         if spec.train.warm_start:
             pin = {"model": self.slot.inputs["start"], "why_cold": self.why_cold}
-            Pins(store).set("train", keys.train(spec, dataset), pin)
+            inputs = {key: value for key, value in self.slot.inputs.items() if key != "start"}
+            Pins(store).set("train", inputs, pin)
 
 
 def starting_point(
-    spec: Spec, store: Store, analyzed: Artifact, dataset: Artifact, afresh: bool = False
+    spec: Spec, store: Store, analyzed: Artifact, inputs: keys.Inputs, afresh: bool = False
 ) -> StartingPoint:
     """`afresh` says that the work is to be done again, even if it is there."""
-    inputs = keys.train(spec, dataset)
     if not spec.train.warm_start:
         return StartingPoint(store.slot("train", inputs))
 

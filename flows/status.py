@@ -183,7 +183,8 @@ class _Forecast:
         return reasons or self._reasons(slot)
 
     def train(self) -> list[str]:
-        start = starting_point(self._spec, self._store, self.found["analyze"], self.found["materialize"])
+        inputs = keys.train(self._spec, self.found["materialize"], keys.code("train"))
+        start = starting_point(self._spec, self._store, self.found["analyze"], inputs)
         return self._reasons(start.slot)
 
     def evaluate(self) -> list[str]:

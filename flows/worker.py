@@ -14,6 +14,7 @@ from shardmill.errors import ShardmillError, TransientError
 from .processes import Child
 
 BEAM = "_beam_jobs"
+_TRAINING = "_trainer.train_stage"
 _POLL_SECONDS = 0.2
 # Speed only, so the user's own settings win.
 TUNING = {
@@ -24,31 +25,32 @@ _ENVIRONMENTS = {
     # Beam workers leave the GPU alone, and take their parallelism from Beam.
     BEAM: {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"},
     "_trainer": {},
+    "_flows": {},
 }
 
 
 class Worker:
     """One child serves all the Beam stages and another the trainer's, because imports take seconds."""
 
-    def __init__(self, log: IO[str] = sys.stderr) -> None:
-        self.log = log
+    def __init__(self, log: IO[str] = sys.stderr, backend: str = "tensorflow") -> None:
+        self.log, self._training_backend = log, backend
         self.check: Callable[[], None] = lambda: None  # called often while waiting; raises to end the stage
         self._child: Child | None = None
-        self._package = ""
+        self._environment: dict[str, str] = {}
         self.deadline: float | None = None  # on the monotonic clock
 
     def start(self, modules: Sequence[str]) -> None:
         """Begin importing `modules`, which are all of one package, without waiting for it."""
-        package = modules[0].split(".")[0]
-        if self._child and self._package == package:
+        backend = self._training_backend if modules[0] == _TRAINING else "tensorflow"
+        environment = {"KERAS_BACKEND": backend, **_ENVIRONMENTS[modules[0].split(".")[0]]}
+        if self._child and self._environment == environment:
             return
         self.stop()
         self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             tuning = {name: value for name, value in TUNING.items() if name not in os.environ}
-            environment = {"KERAS_BACKEND": "tensorflow", **tuning, **_ENVIRONMENTS[package]}
-            self._child = Child("worker_main", theirs.fileno(), self.log, environment, modules)
-        self._package = package
+            self._child = Child("worker_main", theirs.fileno(), self.log, tuning | environment, modules)
+        self._environment = environment
 
     def stop(self) -> int | None:
         child, self._child = self._child, None

@@ -132,9 +132,9 @@ def test_a_change_of_learning_rate_starts_at_train(folder):
 
 
 def test_another_library_version_is_a_miss(folder, monkeypatch):
-    code = keys._code
+    code = keys.code
     monkeypatch.setattr(
-        keys, "_code", lambda stage: code(stage) | ({"keras": "0"} if stage == "train" else {})
+        keys, "code", lambda stage: code(stage) | ({"keras": "0"} if stage == "train" else {})
     )
     assert forecast(folder)["train"] == ["the version of keras changed"]
 

@@ -89,7 +89,9 @@ def load_spec(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None 
         raise SpecError(f"{file}: a spec is a YAML mapping with `name`, `sources` and `features`.")
     for key, value in (overrides or {}).items():
         document = _overridden(document, key.split("."), value, key)
-    return make_spec(document, file.absolute().parent, str(file))
+    spec = make_spec(document, file.absolute().parent, str(file))
+    spec._name = file.name
+    return spec
 
 
 def make_spec(document: dict[str, Any], folder: Path, origin: str = "spec") -> Spec:
@@ -134,7 +136,9 @@ def _describe(errors: list[ErrorDetails], document: Any, origin: str) -> str:
         text = ", or ".join(dict.fromkeys(map(_wording, faults)))
         if text[-1] not in ".?":
             value = faults[0]["input"]
-            hidden = isinstance(value, dict | list) or "://" in str(value) or key.endswith("database")
+            hidden = (
+                isinstance(value, dict | list) or "://" in str(value) or key.endswith(("database", "launch"))
+            )
             text += "." if hidden else f" (got {'null' if value is None else shown(value)})."
         lines.append(": ".join(filter(None, (origin, key, text))))
     return "\n".join(lines)

@@ -105,6 +105,11 @@ class Spec(Section):
     report: ReportSpec = Field(default_factory=ReportSpec)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
+    _name: str = PrivateAttr(default="")
+
+    @property
+    def file(self) -> Path:
+        return self._folder / (self._name or f"{self.name}.yaml")
 
     @property
     def folder(self) -> Path:

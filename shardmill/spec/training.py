@@ -33,6 +33,8 @@ class TrainSpec(Section):
     patience: PositiveInt | None = 3
     checkpoint_every: PositiveInt | None = None
     warm_start: bool = False
+    backend: Literal["tensorflow", "jax"] = "tensorflow"
+    launch: Annotated[list[Text], Field(min_length=1)] | None = Field(default=None, repr=False)
     profile: bool = False
 
     @model_validator(mode="after")
