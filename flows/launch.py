@@ -9,7 +9,6 @@ from shardmill import progress
 
 from .processes import keep_libraries_quiet
 from .running import Run, current_run
-from .running import open_log as open_log
 from .session import Session
 
 _NOT_RECORDED = "(not recorded)"  # an override's value may be a secret

@@ -20,8 +20,8 @@ from shardmill.spec.sources import SourceSpec
 from shardmill.store import Store
 from shardmill.tasks import PredictTask
 
-from .launch import open_log
 from .publishing import Published
+from .running import open_log
 from .worker import Worker
 
 _ORIGIN_KEYS = {
