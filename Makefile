@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: setup demo test lint constraints bench chaos
+.PHONY: setup demo test test-cluster lint constraints bench chaos
 
 setup: .venv/.installed
 
@@ -18,6 +18,15 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest $(ARGS)
+
+.cluster/jars/.fetched: infra/runners/pom.xml
+	rm -rf $(@D)
+	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory=$(CURDIR)/$(@D)
+	touch $@
+
+# Beam's servers listen on every interface, so they get a network that has only loopback.
+test-cluster: setup .cluster/jars/.fetched
+	unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python -m pytest tests/cluster_checks.py $(ARGS)
 
 chaos: setup
 	$(BIN)/python tests/chaos.py $(or $(KILLS),50)

@@ -12,11 +12,11 @@ from shardmill.files import filling, hash_json
 from shardmill.spec.features import AnyFeature, Image, Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
-from shardmill.store import Artifact, Slot, describe_folder
+from shardmill.store import Artifact, Slot, Store, describe_folder
 from shardmill.tallies import merge_kept, sum_counts
 from shardmill.user_code import record_use
 
-from .runner import map_in_beam, scratch_folder
+from .runner import local_folder, map_in_beam
 
 # Each task opens every partial file once, and holds the counts of all its features together.
 _FEATURES_PER_TASK = 4
@@ -62,13 +62,12 @@ def _fit(spec: Spec, folder: Path, ingested: Sequence[Artifact], kept: dict[str,
     names = [name for name in spec.features if name not in kept and name not in images]
     count = min(_MOST_TASKS, -(-len(names) // _FEATURES_PER_TASK)) or 1
     groups = [{name: spec.features[name] for name in names[start::count]} for start in range(count)]
-    with scratch_folder(spec) as scratch:
-        work = functools.partial(
-            _fit_group, partials=partials, folder=folder, scratch=scratch, share=0.5 / count
-        )
-        merged = {
-            name: each for group in map_in_beam(spec, "Merge", work, groups) for name, each in group.items()
-        }
+    work = functools.partial(
+        _fit_group, partials=partials, folder=folder, scratch=Store(spec).scratch, share=0.5 / count
+    )
+    merged = {
+        name: each for group in map_in_beam(spec, "Merge", work, groups) for name, each in group.items()
+    }
     merged |= images
     features = {name: merged[name] for name in spec.features if name in merged}
 
@@ -90,6 +89,7 @@ def _fit(spec: Spec, folder: Path, ingested: Sequence[Artifact], kept: dict[str,
 def _fit_group(
     features: Mapping[str, AnyFeature], partials: list[Path], folder: Path, scratch: Path, share: float
 ) -> dict[str, FittedFeature]:
-    fitted = fit_features(features, partials, folder, scratch)
+    with local_folder(scratch) as spill:  # its own, because another attempt may be running
+        fitted = fit_features(features, partials, folder, spill)
     progress.emit(progress.Advance(0, share))
     return fitted

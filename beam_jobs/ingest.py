@@ -1,74 +1,82 @@
 """Ingest: each partition to a typed copy by split, its rejected rows and its partial statistics."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import apache_beam as beam
-
 from shardmill import progress
-from shardmill.files import hash_json, read_json, write_json
+from shardmill.files import for_each, hash_json, read_json, write_json
 from shardmill.reading.typed_rows import PartitionReader
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact
 from shardmill.tasks import IngestTask
 
 from .piece_writer import PieceWriter, commit_pieces
-from .runner import Spread, beam_job
+from .runner import run_in_beam
 
 
 @dataclass(frozen=True)
 class _Piece:
-    task: IngestTask
-    number: int
-    count: int
-    descriptor: Any  # None stands in for the pieces of a partition that has none
-    share: float
+    """A whole partition, until it is cut."""
 
-    def record_path(self, number: int) -> Path:
-        return self.task.slot.folder / f"{number:05}.piece"
+    task: IngestTask
+    share: float
+    # A file's inode and times may look different from another machine, so there the driver checks them.
+    elsewhere: bool = False
+    number: int = 0
+    count: int = 1
+    descriptor: Any = None  # None stands in for the pieces of a partition that has none
+
+    def check_unchanged(self) -> None:
+        if not self.elsewhere:
+            self.task.partition.check_unchanged()
+
+    @property
+    def identity(self) -> str:
+        """A table's pieces differ from one snapshot to the next, even where its rows do not."""
+        if self.elsewhere:  # read unchecked, so it is good only while the driver sees the same stamps
+            return hash_json([repr(self.descriptor), list(self.task.partition.stamps.values())])
+        return hash_json(repr(self.descriptor))
 
 
 def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     sizes = [1 + sum(stamp[0] for stamp in task.partition.stamps.values()) for task in tasks]
-    total = sum(sizes)
-    planned = [(n, (task, size / total)) for n, (task, size) in enumerate(zip(tasks, sizes, strict=True))]
-    with beam_job(spec) as job:
-        (
-            job.pipeline
-            | beam.Create(planned, reshuffle=False).with_output_types(tuple[int, Any])
-            | "SpreadPartitions" >> Spread()
-            | "Cut" >> beam.FlatMap(job.guarded(_cut)).with_output_types(tuple[str, Any])
-            | "SpreadPieces" >> Spread()
-            | "Read" >> beam.Map(job.guarded(_ingest_piece)).with_output_types(tuple[str, Any])
-            | beam.GroupByKey()
-            | "Commit" >> beam.Map(job.guarded(lambda pair: _commit(next(iter(pair[1])))))
-        )
+    total, elsewhere = sum(sizes), spec.runner.is_cluster
+    wholes = [_Piece(task, size / total, elsewhere) for task, size in zip(tasks, sizes, strict=True)]
+    shared = [each for task in tasks for each in (task.source, task.reading)]
+    try:
+        run_in_beam(spec, {"Cut": _cut, "Read": _ingest_piece}, wholes, shared)
+    finally:
+        if elsewhere:
+            for_each(tasks[0].slot.root, lambda task: task.partition.check_unchanged(), tasks)
+    for_each(tasks[0].slot.root, _commit, tasks)
 
 
-def _cut(planned: tuple[IngestTask, float]) -> list[tuple[str, _Piece]]:
-    task, share = planned
+def _record_path(task: IngestTask, number: int) -> Path:
+    return task.slot.folder / f"{number:05}.piece"
+
+
+def _cut(whole: _Piece) -> list[_Piece]:
+    task = whole.task
     task.slot.folder.mkdir(parents=True, exist_ok=True)
     try:
         empty = PartitionReader(task.source, task.partition, task.reading).is_empty
         descriptors = ([] if empty else task.source.pieces(task.partition)) or [None]
     finally:
-        task.partition.check_unchanged()
+        whole.check_unchanged()
     count = len(descriptors)
     return [
-        (f"{task.slot.key}/{n}", _Piece(task, n, count, each, share / count))
-        for n, each in enumerate(descriptors)
+        replace(whole, share=whole.share / count, number=number, count=count, descriptor=each)
+        for number, each in enumerate(descriptors)
     ]
 
 
-def _ingest_piece(piece: _Piece) -> tuple[str, _Piece]:
-    """A piece that an interrupted run finished is not read again."""
-    task, path = piece.task, piece.record_path(piece.number)
-    record = read_json(path)
-    # A table's pieces differ from one snapshot to the next, even where its rows do not.
-    identity = hash_json(repr(piece.descriptor))
-    if record is None or record["piece"] != identity or Artifact(task.slot.folder, record).damage():
+def _ingest_piece(piece: _Piece) -> list[Any]:
+    """A piece that an interrupted run, or another attempt, finished is not read again."""
+    task, path = piece.task, _record_path(piece.task, piece.number)
+    record, own = read_json(path), {"piece": piece.identity, "count": piece.count}
+    if record is None or not own.items() <= record.items() or Artifact(task.slot.folder, record).damage():
         writer = PieceWriter(task.slot.folder, task.reading)
         try:
             if piece.descriptor is not None:
@@ -78,14 +86,16 @@ def _ingest_piece(piece: _Piece) -> tuple[str, _Piece]:
                     progress.emit(progress.Advance(typed.read, 0.0))
         finally:
             # Also after a failure, which a half-written input would explain.
-            task.partition.check_unchanged()
-        write_json(path, {"piece": identity, **writer.record()})
+            piece.check_unchanged()
+        write_json(path, {**own, **writer.record()})
     progress.emit(progress.Advance(0, piece.share))
-    return task.slot.key, piece
+    return []
 
 
-def _commit(piece: _Piece) -> None:
-    paths = [piece.record_path(number) for number in range(piece.count)]
-    commit_pieces(piece.task.slot, [read_json(path) for path in paths])
+def _commit(task: IngestTask) -> None:
+    """On the driver, because this removes what it has merged, and so must happen once."""
+    first = read_json(_record_path(task, 0))
+    paths = [_record_path(task, number) for number in range(first["count"])]
+    commit_pieces(task.slot, [first, *map(read_json, paths[1:])])
     for path in paths:
         path.unlink()

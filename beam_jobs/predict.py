@@ -23,7 +23,7 @@ from shardmill.spec.pipeline import Spec
 from shardmill.tasks import PredictTask
 
 from .chunks import read_chunk, write_chunk
-from .runner import map_in_beam, scratch_folder
+from .runner import map_in_beam, on_driver, scratch_folder
 
 _LOADING = threading.Lock()
 
@@ -73,7 +73,7 @@ def predict(spec: Spec, task: PredictTask) -> None:
     with scratch_folder(spec) as scratch:
         shared = PredictTask(source, [], reading, task.model, task.output, task.rejects)
         work = functools.partial(_score, shared, scratch, 1 / max(1, len(pieces)))
-        scored: list[_Scored] = map_in_beam(spec, "Predict", work, list(enumerate(pieces)))
+        scored: list[_Scored] = map_in_beam(on_driver(spec), "Predict", work, list(enumerate(pieces)))
         _report_rejects(spec, scored, task.rejects)
         if not any(each.read for each in scored):
             raise DataError("The data holds no rows to score.")

@@ -2,21 +2,18 @@
 
 import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import apache_beam as beam
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 import tensorflow_transform as tft
-import tensorflow_transform.beam as tft_beam
 
 from shardmill import limits, progress
 from shardmill.dataset.columns import Column, narrowest
-from shardmill.errors import DataError, ShardmillError, SpecError, suggest
+from shardmill.errors import DataError, SpecError, suggest
 from shardmill.features.fitted import Fitted, UserTransform, transform_folder
 from shardmill.features.fitting import check_class_count, fit_label, other_columns
 from shardmill.features.output_values import flat_values, single_values
@@ -33,10 +30,9 @@ from shardmill.tallies import sum_counts
 
 from .chunks import read_chunk
 from .piece_writer import count_classes
-from .runner import beam_job, map_in_beam
-from .user_outputs import as_examples, example_reader, load_graph, op_message
-
-_ANALYZED_ROWS = 10_000  # tft's analyzers make Python objects of a batch, so batches stay modest
+from .runner import map_in_beam
+from .user_analyzers import analyzed_by_tft
+from .user_outputs import example_reader, load_graph
 
 
 @dataclass(frozen=True)
@@ -57,17 +53,16 @@ def fit_user_transform(
     chunks = [
         (chunk["split"], each.folder / chunk["file"]) for each in ingested for chunk in each.info["chunks"]
     ]
-    _run_analyzers(
-        spec, hook, preprocessing_fn, raw_schema, [path for split, path in chunks if split == "train"], folder
-    )
-
-    schema = tft.TFTransformOutput(str(transform_folder(folder))).transformed_metadata.schema
-    tensors = load_graph(folder, raw_schema)(read_chunk(chunks[0][1]).slice(0, 1))
-    label_output, weight_output = (
-        _output_for(spec.label, key, tensors, chunks) for key in ("label", "weight")
-    )
-    work = functools.partial(_survey, folder, raw_schema, spec.label, label_output, 0.5 / len(chunks))
-    surveys = list(zip(chunks, map_in_beam(spec, "Survey", work, [path for _, path in chunks]), strict=True))
+    train = [path for split, path in chunks if split == "train"]
+    with analyzed_by_tft(spec, hook, preprocessing_fn, raw_schema, train, folder) as shared:
+        schema = tft.TFTransformOutput(str(transform_folder(folder))).transformed_metadata.schema
+        tensors = load_graph(folder, raw_schema)(read_chunk(chunks[0][1]).slice(0, 1))
+        label_output, weight_output = (
+            _output_for(spec.label, key, tensors, chunks) for key in ("label", "weight")
+        )
+        work = functools.partial(_survey, shared, raw_schema, spec.label, label_output, 0.5 / len(chunks))
+        surveyed = map_in_beam(spec, "Survey", work, [path for _, path in chunks])
+    surveys = list(zip(chunks, surveyed, strict=True))
     longest = {name: max(survey.longest[name] for _, survey in surveys) for name in surveys[0][1].longest}
 
     label = None
@@ -104,36 +99,6 @@ def fit_user_transform(
         weight_output=weight_output,
     )
     return Fitted(features={}, label=label, columns=tuple(columns), user=user)
-
-
-def _run_analyzers(
-    spec: Spec,
-    hook: str,
-    preprocessing_fn: Callable[..., Any],
-    raw_schema: str,
-    paths: list[Path],
-    folder: Path,
-) -> None:
-    reader = example_reader(raw_schema)
-    try:
-        # One worker: tft's analyzers are mostly Python, and its graph loading is not thread-safe.
-        with beam_job(spec, workers=1) as job, tft_beam.Context(temp_dir=str(job.scratch)):
-            read = functools.partial(_examples, schema=reader.ArrowSchema(), share=0.5 / len(paths))
-            rows = job.pipeline | beam.Create(paths) | beam.FlatMap(lambda path: read(path))
-            with running_user_code(spec, hook):
-                transform = (rows, reader.TensorAdapterConfig()) | tft_beam.AnalyzeDataset(preprocessing_fn)
-            transform | tft_beam.WriteTransformFn(str(transform_folder(folder)))
-    except (ValueError, RuntimeError, tf.errors.OpError) as error:
-        raise ShardmillError(
-            f"{hook} failed on the train rows: {op_message(error.__context__ or error)}"
-        ) from error
-
-
-def _examples(path: Path, schema: pa.Schema, share: float) -> Iterator[pa.RecordBatch]:
-    rows = read_chunk(path)
-    for start in range(0, rows.num_rows, _ANALYZED_ROWS):
-        yield as_examples(rows.slice(start, _ANALYZED_ROWS), schema)
-    progress.emit(progress.Advance(rows.num_rows, share))
 
 
 def _output_for(

@@ -4,9 +4,10 @@ import importlib.machinery
 import importlib.util
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from shardmill.errors import ShardmillError, SpecError, explain, suggest
@@ -24,18 +25,24 @@ def hook_file(spec: Spec, hook: str) -> Path:
 def load_hook(spec: Spec, hook: str) -> Callable[..., Any]:
     """The function that `FILE.py:NAME` names. The file may import modules beside it or beside the spec."""
     path, name = hook_file(spec, hook), hook.rpartition(":")[2]
-    start_watching([path.parent, spec.folder])
-    module_name = f"_shardmill_hook_{path.stem}"
-    loader = WatchedLoader(module_name, str(path))
-    description = importlib.util.spec_from_file_location(module_name, path, loader=loader)
-    assert description is not None
-    module = sys.modules[module_name] = importlib.util.module_from_spec(description)
     with running_user_code(spec, hook):
-        loader.exec_module(module)
+        module = import_hook_file(path, [spec.folder])
     functions = [key for key, value in vars(module).items() if callable(value)]
     if name not in functions:
         raise SpecError(f"{hook}: {path.name} has no function {name!r}. {suggest(name, functions)}")
     return getattr(module, name)
+
+
+def import_hook_file(path: Path, folders: Sequence[Path]) -> ModuleType:
+    """Run the file, which may import modules beside it or in `folders`."""
+    start_watching([path.parent, *folders])
+    name = f"_shardmill_hook_{path.stem}"
+    loader = WatchedLoader(name, str(path))
+    description = importlib.util.spec_from_file_location(name, path, loader=loader)
+    assert description is not None
+    module = sys.modules[name] = importlib.util.module_from_spec(description)
+    loader.exec_module(module)
+    return module
 
 
 @contextmanager

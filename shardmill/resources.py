@@ -37,5 +37,6 @@ def cores() -> int:
 
 
 def worker_count(spec: Spec) -> int:
-    wanted = cores() if spec.runner.workers == "auto" else spec.runner.workers
+    """On this machine. With a cluster, `runner.workers` counts the cluster's."""
+    wanted = cores() if spec.runner.workers == "auto" or spec.runner.is_cluster else spec.runner.workers
     return max(1, min(wanted, (memory_bytes(spec) - _RESIDENT_BYTES) // _WORKER_BYTES))

@@ -24,8 +24,9 @@ def _in_turn(function, spec, tasks):
             rest = task.reading, task.bounds, task.slot.folder
             commit_pieces(task.slot, [cut._cut_chunk((*each, *rest)) for each in chunks])
         else:
-            pieces = [ingest._ingest_piece(piece)[1] for _, piece in ingest._cut((task, 1.0))]
-            ingest._commit(pieces[0])
+            for piece in ingest._cut(ingest._Piece(task, 1.0)):
+                ingest._ingest_piece(piece)
+            ingest._commit(task)
 
 
 class Nights:

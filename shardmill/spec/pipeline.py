@@ -167,6 +167,8 @@ class Spec(Section):
             raise ValueError("give `features` (other than `keep`), or a `transform.preprocessing_fn`")
         if self.transform.schema_file and not self.transform.preprocessing_fn:
             raise ValueError("`transform.schema` needs a `transform.preprocessing_fn`")
+        if self.transform.preprocessing_fn:
+            self.runner.check_can_fit_user_transform()
         for name, feature in inputs.items():
             if self.label and (feature.column or name).casefold() == self.label.column.casefold():
                 raise ValueError(f"features.{name} is the label column; remove it, or make it `keep`")

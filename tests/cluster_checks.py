@@ -1,0 +1,242 @@
+"""`make test-cluster`: specs on a real Spark cluster give what they give on the DirectRunner."""
+
+import json
+import runpy
+import tempfile
+import threading
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+from building import build
+from commands import shardmill as command
+from shardmill._beam_jobs.cluster import leave_cluster
+from shardmill._flows.build import Build
+from shardmill._flows.worker import Worker, timed_out
+from spark_cluster import ENVIRONMENT, ROOT, SparkCluster, wait_for
+
+import shardmill
+from shardmill import progress
+from shardmill.errors import DataError, ShardmillError, SpecError, TransientError
+from shardmill.spec.load import make_spec, parse_yaml
+
+FLIGHTS = ROOT / "examples" / "flights"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """What a cluster would have mounted everywhere."""
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="module")
+def private(tmp_path_factory):
+    """The driver's own disk, with its specs and its temporary files."""
+    folder = tmp_path_factory.mktemp("driver")
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in {"TMPDIR": str(folder), **ENVIRONMENT}.items():
+            patch.setenv(name, value)
+        patch.setattr(tempfile, "tempdir", None)
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, private):
+    with SparkCluster(tmp_path_factory.mktemp("spark"), [private]) as started:
+        yield started
+        leave_cluster()
+
+
+@pytest.fixture(scope="module")
+def flights(shared):
+    runpy.run_path(str(FLIGHTS / "prepare.py"))["main"](shared / "flights")
+    spec = parse_yaml((FLIGHTS / "pipeline.yaml").read_bytes(), "flights")
+    return spec | {"sources": [{"path": str(shared / "flights" / "*.csv")}]}
+
+
+@pytest.fixture(scope="module")
+def expected(flights, private):
+    made = contents(build(private, flights).summary)
+    assert sum(name.endswith(".tfrecord") for name in made) == 36 and "vocabularies/dest.arrow" in made
+    return made
+
+
+def contents(summary):
+    """The bytes of every shard, index and vocabulary, and of the fitted statistics."""
+    dataset, analyzed = Path(summary["dataset"]), Path(summary["transform"]).parent
+    files = {
+        dataset: dataset.glob("*/part-*"),
+        analyzed: [*analyzed.glob("vocabularies/*.arrow"), analyzed / "fitted.json"],
+    }
+    found = {str(path.relative_to(top)): path.read_bytes() for top, paths in files.items() for path in paths}
+    return found | {"rows": summary["rows"]}
+
+
+def job_servers(cluster):
+    """Processes whose command line names this cluster's own job server jar."""
+    jar = cluster.runner["options"]["spark_job_server_jar"]
+    return [each for each in psutil.process_iter(["cmdline"]) if jar in (each.info["cmdline"] or ())]
+
+
+@contextmanager
+def listening():
+    events = []
+    before = progress.listen(events.append)
+    try:
+        yield events
+    finally:
+        progress.listen(before)
+
+
+def test_a_worker_killed_in_ingest_and_another_in_materialize(
+    cluster, flights, expected, shared, private, capfd
+):
+    store, kills, ended = shared / "killed", [], threading.Event()
+
+    def kill_twice():
+        for finished, busy in (
+            ("ingest/*/*.piece", shared / "flights"),
+            ("shards/*/*.done", store / "shards"),
+        ):
+            while not ((begun := any(store.glob(finished))) and cluster.kill_worker_using(busy)):
+                if ended.wait(0.002 if begun else 0.05):
+                    return
+            kills.append(finished)
+            cluster.restore_workers()
+
+    killer = threading.Thread(target=kill_twice)
+    killer.start()
+    try:
+        with listening() as events:
+            run = build(private, flights | {"store": str(store), "runner": cluster.runner})
+    finally:
+        ended.set()
+        killer.join()
+    assert len(kills) == 2 and "Lost task" in capfd.readouterr().err
+    assert contents(run.summary) == expected
+    shares = sum(each.share for each in events if isinstance(each, progress.Advance))
+    assert shares == pytest.approx(2.5)  # each task once; the driver does the other half of analyze
+
+
+HOOK = """
+import os
+from pathlib import Path
+
+import apache_beam as beam
+import numpy as np
+import tensorflow as tf
+import tensorflow_transform as tft
+from tools import tuning
+
+class Largest(beam.PTransform):
+    def expand(self, batches):
+        return [batches | beam.Map(tuning.largest) | beam.CombineGlobally(max) | beam.Map(np.array)]
+
+def preprocessing_fn(inputs):
+    import late
+
+    factor = float((Path(__file__).parent / "factor.txt").read_text())
+    factor *= float(os.environ.get("FARE_FACTOR", 1))
+    (largest,) = tft.experimental.ptransform_analyzer([inputs["fare"]], Largest(), [tf.float32], [[]])
+    return {
+        "share": inputs["fare"] / largest * factor + late.OFFSET,
+        "company_id": tft.compute_and_apply_vocabulary(inputs["company"]),
+    }
+"""
+SCHEMA = "".join(
+    f'feature {{ name: "{name}" type: {kind} presence {{min_fraction: 1}} shape {{ dim {{ size: 1 }} }} }}\n'
+    for name, kind in (("fare", "FLOAT"), ("company", "BYTES"))
+)
+
+
+def test_a_preprocessing_fn_takes_its_files_along(cluster, shared, private, monkeypatch):
+    monkeypatch.setenv("FARE_FACTOR", "5")
+    (private / "tools").mkdir()
+    files = {"taxi.py": HOOK, "late.py": "OFFSET = 100.0", "factor.txt": "2", "schema.pbtxt": SCHEMA}
+    files |= {"tools/__init__.py": "", "tools/tuning.py": "def largest(batch):\n    return batch[0].max()"}
+    for name, text in files.items():
+        (private / name).write_text(text)
+    (shared / "taxi-1.csv").write_text("fare,company\n10,b\n20,a\n")
+    (shared / "taxi-2.csv").write_text("fare,company\n40,b\n")
+    runner = cluster.runner | {"temp_dir": str(shared / "tft")}
+    spec = {
+        "store": str(shared / "taxi"),
+        "sources": [{"path": str(shared / "taxi-*.csv"), "split": "train"}],
+        "transform": {"preprocessing_fn": "taxi.py:preprocessing_fn", "schema": "schema.pbtxt"},
+    }
+    build(private, spec, "ingest")
+    run = build(private, spec | {"runner": runner})
+    (rows,) = shardmill.Dataset.open(run.summary["dataset"]).batches("train")
+    np.testing.assert_allclose(rows["share"].ravel(), [102.5, 105, 110])
+    assert rows["company_id"].ravel().tolist() == [0, 1, 0]
+    assert not any((shared / "tft").iterdir())
+
+
+def test_a_workers_error_keeps_its_kind_and_words(cluster, shared, private):
+    (shared / "huge.csv").write_text("size\n1\n1e9\n")
+    spec = {
+        "store": str(shared / "huge"),
+        "sources": [{"path": str(shared / "huge.csv"), "split": "train"}],
+        "features": {"size": {"type": "number", "scale": "none"}},
+        "dataset": {"float_dtype": "float16"},
+    }
+    with pytest.raises(DataError, match="size reaches") as here:
+        build(private, spec)
+    with pytest.raises(DataError) as there:
+        build(private, spec | {"runner": cluster.runner})
+    assert str(there.value) == str(here.value)
+
+
+def test_a_store_that_workers_cannot_see_is_explained(cluster, flights, private):
+    with pytest.raises(
+        ShardmillError, match="^The spark job failed: .*cannot see the job's folder"
+    ) as caught:
+        build(private, flights | {"store": "unshared", "runner": cluster.runner})
+    assert not caught.value.transient and "\n" not in str(caught.value)
+
+
+def test_a_misspelt_option_is_refused(cluster, flights, shared, private):
+    runner = cluster.runner
+    runner["options"]["storage_levl"] = "DISK_ONLY"
+    with pytest.raises(SpecError, match="no option 'storage_levl' for spark. Did you mean 'storage_level'"):
+        build(private, flights | {"store": str(shared / "misspelt"), "runner": runner})
+    assert not job_servers(cluster)
+
+
+def test_ending_the_stage_cancels_the_job(cluster, flights, shared, private):
+    leave_cluster()
+    spec = make_spec(flights | {"store": str(shared / "ended"), "runner": cluster.runner}, private)
+
+    def end_once_running():
+        if cluster.state()["activeapps"]:
+            assert job_servers(cluster)
+            raise timed_out()
+
+    with (private / "ended.log").open("w") as log, cluster.stalled():
+        worker = Worker(log)
+        worker.check = end_once_running
+        with pytest.raises(TransientError, match="timeout"):
+            Build(spec, worker, "ingest").run_stage("ingest")
+        wait_for(lambda: not cluster.state()["activeapps"] and not job_servers(cluster), "the job to end")
+    assert not any((shared / "ended").glob("ingest/*/*"))
+    assert "did not confirm" not in (private / "ended.log").read_text()
+
+
+def test_the_command_hides_secrets_and_its_work_is_reused_here(
+    cluster, flights, expected, shared, private, monkeypatch
+):
+    monkeypatch.setenv("JOB_TITLE", "hunter2-nightly")
+    runner = cluster.runner
+    runner["options"]["app_name"] = "${JOB_TITLE}"  # which only the job server knows, and which it logs
+    spec = flights | {"store": str(shared / "reused"), "runner": runner}
+    (private / "flights.yaml").write_text(json.dumps(spec))
+    done = command(private, "run", "flights.yaml", "--until", "ingest", "--json")
+    assert done.returncode == 0, done.stderr
+    assert "hunter2-nightly" in [each["name"] for each in cluster.state()["completedapps"]]
+    log = Path(json.loads(done.stdout)["log"]).read_text()
+    assert "(hidden)" in log and "hunter2" not in log + done.stdout + done.stderr
+    wait_for(lambda: not job_servers(cluster), "the job server to stop")
+    rest = build(private, spec | {"runner": {}})
+    assert not rest.results["ingest"].ran and contents(rest.summary) == expected
