@@ -90,9 +90,7 @@ def listening():
         progress.listen(before)
 
 
-def test_a_worker_killed_in_ingest_and_another_in_materialize(
-    cluster, flights, expected, shared, private, capfd
-):
+def test_a_worker_killed_in_ingest_and_another_in_materialize(cluster, flights, expected, shared, private):
     store, kills, ended = shared / "killed", [], threading.Event()
 
     def kill_twice():
@@ -114,7 +112,7 @@ def test_a_worker_killed_in_ingest_and_another_in_materialize(
     finally:
         ended.set()
         killer.join()
-    assert len(kills) == 2 and "Lost task" in capfd.readouterr().err
+    assert len(kills) == 2 and len(cluster.jobs_with_a_second_attempt()) == 2
     assert contents(run.summary) == expected
     shares = sum(each.share for each in events if isinstance(each, progress.Advance))
     assert shares == pytest.approx(2.5)  # each task once; the driver does the other half of analyze

@@ -7,6 +7,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -90,6 +91,10 @@ class SparkCluster:
             opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with opener.open("http://127.0.0.1:8080/json/") as answer:
                 return json.load(answer)
+
+    def jobs_with_a_second_attempt(self):
+        logs = self.folder.glob("worker-*/app-*/*/stderr")
+        return {log.parts[-3] for log in logs if re.search(r"Running task \d+\.1 in stage", log.read_text())}
 
     def restore_workers(self):
         while len(self.workers) < 2:
