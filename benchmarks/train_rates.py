@@ -13,7 +13,8 @@ import keras
 import tensorflow as tf
 from shardmill._trainer.models import build_model
 from shardmill._trainer.plan import make_plan
-from shardmill._trainer.steps import Stepper, make_optimizer
+from shardmill._trainer.steps import make_optimizer
+from shardmill._trainer.tf_steps import TensorFlowStepper
 
 import shardmill
 from shardmill.features.fitted import Fitted
@@ -38,7 +39,7 @@ def main(spec_file: str, dataset: str, transform: str, steps: int) -> None:
         Fitted.load(Path(transform).parent),
     )
     plan, label = make_plan(spec, data), fitted.label
-    streamed, held = (Stepper(build_model(spec, fitted), label, spec.train, plan) for _ in range(2))
+    streamed, held = (TensorFlowStepper(build_model(spec, fitted), label, spec.train, plan) for _ in range(2))
     batch = next(iter(shardmill.input_fn(data, "train", plan.batch_size, shuffle=True)))
     held._batches = iter(tf.data.Dataset.from_tensors(batch).repeat())
 

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from shardmill._trainer.models import build_model
-from shardmill._trainer.outputs import scores
+from shardmill._trainer.tf_outputs import scores
 
 from shardmill.dataset.columns import Column
 from shardmill.errors import ShardmillError, SpecError

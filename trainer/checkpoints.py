@@ -11,7 +11,8 @@ import keras
 import numpy as np
 
 from shardmill import progress
-from shardmill.files import atomically
+from shardmill.errors import ShardmillError
+from shardmill.files import atomically, local_copy
 
 _KEPT = 2
 
@@ -35,7 +36,7 @@ def values_of(variables: Sequence[keras.Variable]) -> list[np.ndarray]:
 
 def assign(variables: Sequence[keras.Variable], values: Sequence[np.ndarray]) -> None:
     for variable, value in zip(variables, values, strict=True):
-        variable.assign(value)
+        variable.assign(value.astype(variable.dtype, copy=False))  # a seed's type depends on the backend
 
 
 def write_arrays(path: Path, arrays: Sequence[np.ndarray]) -> None:
@@ -45,7 +46,7 @@ def write_arrays(path: Path, arrays: Sequence[np.ndarray]) -> None:
 
 def read_arrays(path: Path) -> list[np.ndarray]:
     """The archive's checksums are verified on the way."""
-    with path.open("rb") as file, np.load(file) as archive:
+    with local_copy(path) as local, local.open("rb") as file, np.load(file) as archive:
         return [archive[name] for name in archive.files]
 
 
@@ -57,23 +58,37 @@ class Checkpoints:
 
     def save(self, state: State, best: Sequence[np.ndarray]) -> None:
         header = np.frombuffer(json.dumps(asdict(state)).encode(), np.uint8)
-        write_arrays(self._folder / f"{state.step:012d}.npz", [header, *values_of(self._variables), *best])
+        write_arrays(self._path(state.step), [header, *values_of(self._variables), *best])
         for path in self._newest_first()[_KEPT:]:
             path.unlink()
 
     def restore(self) -> tuple[State, list[np.ndarray]]:
         """Load the newest whole checkpoint into the variables. Without one, training starts afresh."""
         for path in self._newest_first():
-            try:
-                header, *arrays = read_arrays(path)
-                state = State(**json.loads(header.tobytes()))
-            except (zipfile.BadZipFile, EOFError, OSError, ValueError):
-                progress.emit(progress.Note(f"The checkpoint {path} is damaged; going back.", warning=True))
-                path.unlink()
-                continue
-            assign(self._variables, arrays[: len(self._variables)])
-            return state, arrays[len(self._variables) :]
+            # Fetched first, so that a lost connection is not taken for damage.
+            with local_copy(path) as local:
+                try:
+                    arrays = read_arrays(local)
+                except (zipfile.BadZipFile, EOFError, OSError, ValueError):
+                    arrays = []
+            if arrays:
+                return self._load(*arrays)
+            progress.emit(progress.Note(f"The checkpoint {path} is damaged; going back.", warning=True))
+            path.unlink()
         return State(), []
 
+    def restore_step(self, step: int) -> State:
+        """Load the checkpoint that the chief has chosen."""
+        if not (path := self._path(step)).exists():
+            raise ShardmillError(f"This worker does not see {path}. All workers must share one store.")
+        return self._load(*read_arrays(path))[0]
+
+    def _load(self, header: np.ndarray, *arrays: np.ndarray) -> tuple[State, list[np.ndarray]]:
+        assign(self._variables, arrays[: len(self._variables)])
+        return State(**json.loads(header.tobytes())), list(arrays[len(self._variables) :])
+
+    def _path(self, step: int) -> Path:
+        return self._folder / f"{step:012d}.npz"
+
     def _newest_first(self) -> list[Path]:
-        return sorted(self._folder.glob("[0-9]*.npz"), reverse=True)
+        return sorted(self._folder.glob("[0-9]*.npz"), key=lambda path: path.name, reverse=True)

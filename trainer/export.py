@@ -11,8 +11,8 @@ from shardmill.dataset.columns import Column
 from shardmill.dataset.tf_input import tensor_dtype
 from shardmill.features.fitted import Fitted
 
-from .outputs import predictions, scores
 from .serving_inputs import checked, load_transform, signature_of
+from .tf_outputs import predictions, scores
 
 
 def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> None:

@@ -1,14 +1,16 @@
-"""The training loop: epochs, checkpoints and early stopping."""
+"""The training loop: epochs, checkpoints and early stopping.
+
+The chief makes every decision, scores and writes. Other workers take the steps that it calls for.
+"""
 
 import math
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from shardmill import progress
 from shardmill.dataset.reader import Dataset
@@ -16,10 +18,11 @@ from shardmill.errors import ShardmillError
 from shardmill.features.fitted import FittedLabel
 from shardmill.spec.training import TrainSpec
 
-from .checkpoints import Checkpoints, assign, values_of
+from .checkpoints import Checkpoints, State, assign, values_of
+from .devices import Devices
 from .plan import Plan
 from .scoring import Scorer
-from .steps import Stepper
+from .tensorboard_logs import Logs
 
 CHECKPOINTS = "checkpoints"
 _CHECKPOINT_SECONDS = 60.0
@@ -43,13 +46,16 @@ class Training:
         train: TrainSpec,
         plan: Plan,
         folder: Path,
+        devices: Devices,
     ) -> None:
         self._model, self._label, self._data = model, label, data
-        self._train, self._plan, self._folder = train, plan, folder
-        self._stepper = Stepper(model, label, train, plan)
-        self._scorer = Scorer(model, label, data)
+        self._train, self._plan, self._devices = train, plan, devices
+        self._stepper = devices.stepper(model, label, train, plan)
+        self._scorer, self._logs = Scorer(model, label, data), Logs(folder / "tensorboard")
         self._checkpoints = Checkpoints(folder / CHECKPOINTS, self._stepper.variables)
-        self._state, self._best = self._checkpoints.restore()
+        self._state, self._best = self._checkpoints.restore() if devices.is_chief else (State(), [])
+        if (step := devices.from_chief(self._state.step)) != self._state.step:
+            self._state = self._checkpoints.restore_step(step)
         self._saved_at = time.monotonic()
         self._steps_per_call = 1
         self._to_profile = train.profile
@@ -57,18 +63,28 @@ class Training:
     def run(self) -> dict[str, Any]:
         """Leaves the best epoch's weights in the model, and says how training went."""
         state, plan = self._state, self._plan
-        if state.step:
-            progress.emit(progress.Note(f"Resuming at step {state.step:,} of {plan.steps:,}."))
-            progress.emit(progress.Advance(0, state.step / plan.steps))
-        logs = tf.summary.create_file_writer(str(self._folder / "tensorboard"))
-        with closing(logs), logs.as_default(), self._stepper.reading(self._data, state.step):
+        self._logs.write(state.history)
+        with self._reading():
             while state.step < plan.steps and not self._out_of_patience():
                 self._train_epoch()
                 self._judge_epoch()
-                logs.flush()
+                self._logs.write(state.history)
                 self._save()
+            self._devices.from_chief(0)
         assign(self._model.variables, self._best)
         return self._report()
+
+    def follow(self) -> None:
+        """What a worker other than the chief does in place of `run`."""
+        with self._reading():
+            while steps := self._devices.from_chief():
+                self._take(steps)
+
+    def _reading(self) -> AbstractContextManager[None]:
+        if step := self._state.step:
+            progress.emit(progress.Note(f"Resuming at step {step:,} of {self._plan.steps:,}."))
+            progress.emit(progress.Advance(0, step / self._plan.steps))
+        return self._stepper.reading(self._data, step)
 
     def _out_of_patience(self) -> bool:
         patience = self._train.patience
@@ -80,7 +96,7 @@ class Training:
         while state.step < end:
             stop = min(end, _next_multiple(state.step, every)) if every else end
             with self._profiled():
-                self._take(min(self._steps_per_call, stop - state.step))
+                self._take(self._devices.from_chief(min(self._steps_per_call, stop - state.step)))
             due = state.step == stop if every else time.monotonic() - self._saved_at > _CHECKPOINT_SECONDS
             if due and state.step < end:
                 self._save()
@@ -94,8 +110,7 @@ class Training:
             yield
             return
         self._to_profile = False
-        profiler, logs = tf.profiler.experimental, str(self._folder / "tensorboard")
-        with profiler.Profile(logs), profiler.Trace("train", step_num=state.step, _r=1):
+        with self._logs.profile_folder() as folder, self._stepper.profiling(folder, state.step):
             yield
 
     def _take(self, steps: int) -> None:
@@ -103,10 +118,11 @@ class Training:
         state.epoch_loss, waited = self._stepper.take(steps, state.epoch_loss)
         seconds = time.perf_counter() - started
         if not math.isfinite(state.epoch_loss):
+            hint = " float16 also overflows above 65,504." if self._train.precision == "mixed_float16" else ""
             raise ShardmillError(
                 f"The training loss became NaN or infinite by step {state.step + steps:,}. Lower "
                 f"`train.learning_rate` (it is {plan.learning_rate:.3g}), and check that no input is left "
-                "unscaled or NaN."
+                f"unscaled or NaN.{hint}"
             )
         rows = plan.rows_before(state.step + steps) - plan.rows_before(state.step)
         state.step += steps
@@ -127,9 +143,6 @@ class Training:
         state.epoch_loss = 0.0
         if state.best_loss is None or objective < state.best_loss:
             state.best_epoch, state.best_loss, self._best = epoch, objective, values_of(self._model.variables)
-        tf.summary.scalar("train/loss", train_loss, state.step)
-        for name, value in metrics.items():
-            tf.summary.scalar(f"eval/{name}", value, state.step)
 
     def _save(self) -> None:
         self._checkpoints.save(self._state, self._best)

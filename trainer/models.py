@@ -78,7 +78,7 @@ def _network(
         hidden = layers.Dense(units, activation="relu")(hidden)
         if dropout:
             hidden = layers.Dropout(dropout)(hidden)
-    return layers.Dense(width)(hidden)
+    return layers.Dense(width, dtype="float32")(hidden)  # also in mixed precision
 
 
 def _images(inputs: Tensors, columns: Sequence[Column]) -> list[keras.KerasTensor]:
@@ -112,8 +112,8 @@ def _linear(inputs: Tensors, columns: Sequence[Column], width: int) -> keras.Ker
     # Without numbers, the dense layer is there for its bias.
     parts = [*_numbers(inputs, columns), *map(_flat, _images(inputs, columns))]
     numbers = _joined(parts or [ops.zeros_like(effects[0])])
-    output = layers.Dense(width, kernel_initializer="zeros")(numbers)
-    return layers.Add()([output, *effects]) if effects else output
+    output = layers.Dense(width, kernel_initializer="zeros", dtype="float32")(numbers)
+    return layers.Add(dtype="float32")([output, *effects]) if effects else output
 
 
 def _embedding_width(ids: int) -> int:

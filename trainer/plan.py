@@ -50,7 +50,8 @@ class Plan:
 
 def make_plan(spec: Spec, data: Dataset) -> Plan:
     train, rows = spec.train, data.num_rows("train")
-    batch_size = train.batch_size or min(default_batch_size(rows), _image_batch_size(spec))
+    usual = min(default_batch_size(rows), _image_batch_size(spec))
+    batch_size = train.batch_size or math.ceil(usual / train.lanes) * train.lanes
     steps_per_epoch = data.steps("train", batch_size)
     steps = train.steps or (train.epochs or _DEFAULT_EPOCHS) * steps_per_epoch
     class_rows = data._manifest.splits["train"].class_rows or []

@@ -5,15 +5,15 @@ from collections.abc import Iterable, Iterator
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from shardmill import progress
 from shardmill.dataset.reader import Dataset
 from shardmill.errors import DataError, ShardmillError
 from shardmill.features.fitted import FittedLabel
 
+from .backends import scoring
 from .metrics import Tally, make_tally
-from .outputs import input_signature, output_width, scores
+from .outputs import output_width
 
 _BATCH_VALUES = 2**18
 _LARGEST_BATCH = 4096
@@ -23,11 +23,8 @@ _HELD_BYTES = 64 * 2**20  # as stored; ids are widened, so up to four times this
 class Scorer:
     def __init__(self, model: keras.Model, label: FittedLabel, data: Dataset) -> None:
         self._label, self._data = label, data
-        self._signature = input_signature(model)
-        self._scores = tf.function(
-            lambda features: scores(model, label, features), input_signature=[self._signature]
-        )
-        row_values = output_width(label) + sum(math.prod(each.shape[1:]) for each in self._signature.values())
+        self._inputs, self._scores = model.input, scoring(model, label)
+        row_values = output_width(label) + sum(math.prod(each.shape[1:]) for each in model.input.values())
         self._batch_size = min(max(_BATCH_VALUES // row_values, 1), _LARGEST_BATCH)
         self._held: dict[str, list[dict[str, np.ndarray]]] = {}
 
@@ -43,7 +40,7 @@ class Scorer:
     def scored(self, split: str) -> Iterator[tuple[dict[str, np.ndarray], np.ndarray]]:
         """Each batch of the split, in order, with its logits or a regression's predictions."""
         for batch in self._batches(split):
-            scored = self._scores({name: batch[name] for name in self._signature}).numpy()
+            scored = self._scores({name: batch[name] for name in self._inputs})
             if not np.isfinite(scored).all():
                 raise ShardmillError(
                     f"The model gives NaN or infinity for some {split} rows. Lower `train.learning_rate`, "

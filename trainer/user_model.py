@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 from shardmill.dataset.columns import Column
 from shardmill.errors import SpecError
@@ -13,11 +12,9 @@ from shardmill.features.fitted import FittedLabel
 from shardmill.hooks import load_hook, running_user_code
 from shardmill.spec.pipeline import Spec
 
-from .outputs import in_label_units, input_signature, last_operation, output_width
+from .backends import cannot_be_negative
+from .outputs import in_label_units, output_width
 from .wiring import as_model
-
-# These cannot go below zero, so they cannot be meant as standard scores.
-_NON_NEGATIVE_OPS = ("Sigmoid", "Relu", "Softplus", "Exp")
 
 
 @dataclass(frozen=True)
@@ -44,7 +41,8 @@ def build_user_model(
         model = as_model(inputs, output)
         if not model.trainable_variables:
             raise SpecError(f"{hook}: the model has no trainable weights.")
-        if label.classes or _final_operation(model) in _NON_NEGATIVE_OPS:
+        # What cannot go below zero cannot be meant as a standard score.
+        if label.classes or cannot_be_negative(model):
             return model
         return as_model(inputs, in_label_units(output, label))
 
@@ -75,8 +73,3 @@ def _checked(hook: str, result: Any, info: ModelInfo) -> keras.KerasTensor:
             f"(None, {info.outputs}). End the model with `keras.layers.Dense(info.outputs)`."
         )
     return outputs[0]
-
-
-def _final_operation(model: keras.Model) -> str:
-    traced = tf.function(lambda features: model(features)).get_concrete_function(input_signature(model))
-    return last_operation(traced.outputs[0]).type

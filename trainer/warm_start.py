@@ -1,38 +1,41 @@
 """Continue from a published model, although a refit has moved ids, scales and classes since."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from shardmill import progress
 from shardmill.features.fitted import Fitted, vocabulary_path
 from shardmill.features.served import EXTRA
+from shardmill.files import local_copy
 from shardmill.store import Artifact
 
+from .backends import is_jax
 from .carrying import Carrier
-from .checkpoints import values_of
-from .export import as_stored
-from .ingested_rows import Exported, Truth, read_rows
-from .input_changes import NO_ID, Arrays, Change, comparable, feature_changes, observed_changes
+from .checkpoints import read_arrays, values_of, write_arrays
+from .input_changes import NO_ID, Change, comparable, feature_changes
 from .layout import Layout, trace
 
 # In an exported model, so that a published version needs nothing else in the store.
 _FOLDER = f"{EXTRA}/training"
-_LAYOUT, _TRANSFORM = "layout.json", "transform.digest"
-_OBSERVED_ROWS = 2_000_000
+_LAYOUT, _TRANSFORM, _WEIGHTS = "layout.json", "transform.digest", "variables.npz"
 _NAMED = 8
 
 
-def leave_for_warm_starts(model: keras.Model, fitted: Fitted, analyzed: Artifact, saved: Path) -> None:
+def leave_for_warm_starts(
+    model: keras.Model, fitted: Fitted, analyzed: Artifact, saved: Path, for_jax: bool
+) -> None:
+    """JAX cannot read a SavedModel, so it needs a second copy of the weights."""
     assert fitted.label is not None
     (folder := saved / _FOLDER).mkdir(parents=True)
     fitted.save(folder)
     (folder / _LAYOUT).write_text(trace(model, fitted.label).model_dump_json(), encoding="utf-8")
     (folder / _TRANSFORM).write_text(analyzed.digest)
+    if for_jax:
+        write_arrays(folder / _WEIGHTS, values_of(model.variables))
     for name in (name for name, feature in fitted.features.items() if feature.vocabulary_size):
         vocabulary_path(folder, name).parent.mkdir(exist_ok=True)
         shutil.copyfile(vocabulary_path(analyzed.folder, name), vocabulary_path(folder, name))
@@ -54,26 +57,15 @@ def warm_start(
 
     `chunks` hold the train rows, and `columns` names those of their columns that feed the published model.
     """
-    old, published = Fitted.load(warm_from / _FOLDER), Exported(warm_from, columns)
+    with local_copy(warm_from) as published:
+        old = Fitted.load(published / _FOLDER)
+        weights, changes = _published(old, fitted, analyzed, published, columns, chunks)
     assert old.label is not None and fitted.label is not None
-    changes: dict[str, Change] | str
-    if (warm_from / _FOLDER / _TRANSFORM).read_text() == analyzed.digest:
-        changes = {each.name: Change() for each in comparable(old, fitted)}
-    elif not (old.user or fitted.user):
-        changes = feature_changes(old, warm_from / _FOLDER, fitted, analyzed.folder)
-    elif old.user and fitted.user and columns.keys() == published.fields.keys():
-        try:
-            pairs = _both_transforms(published, fitted, analyzed.folder, chunks)
-            changes = observed_changes(comparable(old, fitted), pairs)
-        except tf.errors.InvalidArgumentError:
-            changes = "its transform refuses the train rows"
-    else:
-        changes = "its transform takes other raw inputs"
     carried: dict[int, np.ndarray] = {}
     if not isinstance(changes, str):
         layout = trace(model, fitted.label)
         carrier = Carrier(layout_of(warm_from), layout, (old.label, fitted.label), changes)
-        carried = carrier.carry(values_of(published.module.weights), values_of(model.variables))
+        carried = carrier.carry(weights, values_of(model.variables))
     if isinstance(changes, str) or not carried:
         reason = (
             changes if isinstance(changes, str) else "none of its weights can be matched with this model's"
@@ -88,17 +80,34 @@ def warm_start(
     return True
 
 
-def _both_transforms(
-    published: Exported, fitted: Fitted, analyzed: Path, chunks: Sequence[Path]
-) -> Iterator[tuple[Arrays, Arrays]]:
-    truth = Truth(analyzed)
-    for chunk in chunks:
-        wanted = _OBSERVED_ROWS / len(chunks)
-        for rows in read_rows([chunk]):
-            stored = as_stored(truth.outputs(rows), fitted.columns)
-            yield published.features(rows), {name: each.numpy() for name, each in stored.items()}
-            if (wanted := wanted - rows.num_rows) <= 0:
-                break
+def _published(
+    old: Fitted,
+    new: Fitted,
+    analyzed: Artifact,
+    published: Path,
+    columns: Mapping[str, str],
+    chunks: Sequence[Path],
+) -> tuple[list[np.ndarray], dict[str, Change] | str]:
+    """The published weights, and how the inputs have changed since, or else why they are of no use."""
+    folder, graphs = published / _FOLDER, None
+    if not is_jax():
+        from .warm_start_graphs import PublishedGraphs
+
+        graphs = PublishedGraphs(published, columns)
+        weights = graphs.weights()
+    elif (folder / _WEIGHTS).exists():
+        weights = read_arrays(folder / _WEIGHTS)
+    else:
+        return [], "it was trained on TensorFlow, and JAX cannot read its weights"
+    if (folder / _TRANSFORM).read_text() == analyzed.digest:
+        return weights, {each.name: Change() for each in comparable(old, new)}
+    if not (old.user or new.user):
+        return weights, feature_changes(old, folder, new, analyzed.folder)
+    if graphs is None:
+        return [], "following a refitted `preprocessing_fn` needs `train.backend: tensorflow`"
+    if old.user and new.user and columns.keys() == graphs.fields.keys():
+        return weights, graphs.observe(old, new, analyzed.folder, chunks)
+    return [], "its transform takes other raw inputs"
 
 
 def _tell(version: str, layout: Layout, carrier: Carrier, changes: Mapping[str, Change]) -> None:

@@ -36,9 +36,18 @@ class TrainSpec(Section):
     backend: Literal["tensorflow", "jax"] = "tensorflow"
     launch: Annotated[list[Text], Field(min_length=1)] | None = Field(default=None, repr=False)
     profile: bool = False
+    device: Literal["auto", "gpu", "cpu"] = "auto"
+    precision: Literal["float32", "mixed_bfloat16", "mixed_float16"] = "float32"
+    lanes: PositiveInt = 1
 
     @model_validator(mode="after")
     def _one_length(self) -> Self:
         if self.epochs and self.steps:
             raise ValueError("give `epochs` or `steps`, not both (set the other to null)")
+        return self
+
+    @model_validator(mode="after")
+    def _equal_lanes(self) -> Self:
+        if self.batch_size and self.batch_size % self.lanes:
+            raise ValueError(f"`batch_size` ({self.batch_size}) must be a multiple of `lanes` ({self.lanes})")
         return self

@@ -1,0 +1,154 @@
+"""Training speed from shards, against the same model fed one batch that is on the device already.
+
+It writes its own shards, shaped like the click log's and MNIST's, so it needs neither Beam nor Prefect, and
+with `--backend jax` no TensorFlow. Exits with 1 if a share is below the floor.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from clicks import CARDINALITIES, CATEGORIES, NUMBERS, TOP_K
+
+from shardmill import Dataset
+from shardmill.dataset.columns import Column, narrowest, pack
+from shardmill.dataset.layouts import BlocksLayout
+from shardmill.dataset.shards import MANIFEST, Manifest, Shard, Split, index_path, rows_per_block, write_shard
+from shardmill.features.fitted import Fitted, FittedLabel
+from shardmill.spec.load import make_spec
+
+_FLOOR = 0.9
+_TURNS = 3
+_SHARDS = 4
+
+
+def _ids(name: str, count: int) -> Column:
+    return Column(name=name, role="id", dtype="int32", stored=narrowest(0, count - 1), ids=count)
+
+
+_LABEL = Column(name="label", role="label", dtype="int32", stored="uint8")
+# Each has its rows, its label, its features in the spec and its columns.
+WORKLOADS = {
+    "clicks": (
+        2**21,
+        FittedLabel(task="binary", classes=("0", "1")),
+        dict.fromkeys(NUMBERS, "number") | dict.fromkeys(CATEGORIES, "category"),
+        [
+            *(Column.plain(name, "number", "float32") for name in NUMBERS),
+            *(_ids(name, min(size, TOP_K) + 2) for name, size in zip(CATEGORIES, CARDINALITIES, strict=True)),
+            _LABEL,
+        ],
+    ),
+    "mnist": (
+        61_440,
+        FittedLabel(task="multiclass", classes=tuple("0123456789")),
+        {"image": {"type": "image", "shape": [28, 28, 1]}},
+        [Column.plain("image", "image", "uint8", (28, 28, 1)), _LABEL],
+    ),
+}
+
+
+def _values(column: Column, rows: int, classes: int, random: np.random.Generator) -> np.ndarray:
+    if column.role == "id":
+        return (random.zipf(1.2, rows) - 1) % column.ids
+    if column.role == "number":
+        return random.standard_normal(rows, np.float32)
+    return random.integers(classes if column.role == "label" else 256, size=(rows, *column.shape), dtype="u1")
+
+
+def write_dataset(folder: Path, rows: int, label: FittedLabel, columns: list[Column]) -> Dataset:
+    layout, random, shards = BlocksLayout(columns), np.random.default_rng(0), []
+    block_rows = rows_per_block(sum(column.row_bytes for column in columns))
+    for number, count in enumerate(map(len, np.array_split(range(rows), _SHARDS))):
+        arrays = {column.name: _values(column, count, len(label.classes), random) for column in columns}
+        path = folder / f"part-{number}.tfrecord"
+        written = write_shard(path, layout, [pack(layout.groups, arrays)], block_rows)
+        shards.append(Shard(path=path.name, index=index_path(path).name, rows=count, **written))
+    splits = {"train": Split(rows=rows, class_rows=None, shards=shards)}
+    manifest = Manifest(
+        layout="blocks", task=label.task, classes=label.classes, columns=columns, splits=splits
+    )
+    (folder / MANIFEST).write_text(manifest.model_dump_json())
+    return Dataset.open(folder)
+
+
+class Repeated:
+    """Stands in for either backend's iterator."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def __next__(self) -> Any:
+        return self._batch
+
+
+def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[str, float, float]:
+    """The device, and the median rows per second from shards and from memory, which take turns."""
+    from shardmill._trainer.backends import computing_in, open_devices
+    from shardmill._trainer.models import build_model
+    from shardmill._trainer.plan import make_plan
+
+    rows, label, features, columns = WORKLOADS[name]
+    size, steps = options.batch_size, options.steps
+    # Whole batches only, so that no turn meets a new shape and compiles again.
+    data = write_dataset(folder, max((options.rows or rows) // size, 1) * size, label, columns)
+    train = {key: getattr(options, key) for key in ("backend", "device", "precision", "batch_size")}
+    document = {"name": name, "sources": [{"path": "unused.csv"}], "features": features}
+    spec = make_spec(document | {"train": train | {"steps": _TURNS * 2 * steps}}, folder)
+    devices, plan = open_devices(spec.train), make_plan(spec, data)
+
+    def stepper() -> Any:
+        with devices.scope(), computing_in(options.precision):
+            model = build_model(spec, Fitted(features={}, label=label, columns=tuple(columns)))
+        return devices.stepper(model, label, spec.train, plan)
+
+    def rate(each: Any) -> float:
+        each.take(max(steps // 4, 1), 0.0)  # compiles, and uses up what was read during the other's turn
+        started = time.perf_counter()
+        each.take(steps, 0.0)
+        return steps * size / (time.perf_counter() - started)
+
+    streamed, held = stepper(), stepper()
+    held._batches = Repeated(next(held._open(data, 0)))
+    with streamed.reading(data, 0):
+        turns = [(rate(streamed), rate(held)) for _ in range(_TURNS)]
+    return devices.name, *map(statistics.median, zip(*turns, strict=True))
+
+
+def results(options: argparse.Namespace) -> Iterator[tuple[str, str, float, float]]:
+    for name in WORKLOADS:
+        with tempfile.TemporaryDirectory() as folder:
+            yield name, *measure(name, options, Path(folder))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=["tensorflow", "jax"], default="tensorflow")
+    parser.add_argument("--device", choices=["gpu", "cpu"], default="gpu")
+    parser.add_argument("--precision", default="float32")
+    parser.add_argument("--batch-size", type=int, default=4096)
+    parser.add_argument("--steps", type=int, default=1000, help="in each timed turn")
+    parser.add_argument("--rows", type=int, help="in each dataset; by default 2,097,152 and 61,440")
+    options, met = parser.parse_args(), True
+    os.environ["KERAS_BACKEND"] = options.backend  # before Keras is imported
+    print("| Data | Device | Backend | Batch | From shards, rows/s | From memory, rows/s | Share | Met |")
+    print("|---" * 8 + "|")
+    for name, device, shards, memory in results(options):
+        setting = f"{name} | {device} | {options.backend}, {options.precision} | {options.batch_size}"
+        verdict = "yes" if shards / memory >= _FLOOR else "NO"
+        print(
+            f"| {setting} | {shards:,.0f} | {memory:,.0f} | {shards / memory:.0%} | {verdict} |", flush=True
+        )
+        met &= verdict == "yes"
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

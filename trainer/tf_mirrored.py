@@ -1,0 +1,111 @@
+"""Training steps on several devices, each with a copy of the model and a part of every batch."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from shardmill.dataset.reader import Dataset
+from shardmill.dataset.tf_input import input_fn
+from shardmill.errors import TransientError
+
+from .tf_steps import TensorFlowStepper
+
+_LOST = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
+
+
+@contextmanager
+def noticing_lost_workers() -> Iterator[None]:
+    try:
+        yield
+    except tf.errors.OpError as error:
+        if not isinstance(error, _LOST) and "Collective ops is aborted" not in error.message:
+            raise
+        raise TransientError(
+            "Another worker has stopped or cannot be reached; its own output says why. Start all the workers "
+            "again, and they go on from the last checkpoint."
+        ) from error
+
+
+class MirroredStepper(TensorFlowStepper):
+    """Made in the strategy's scope, as its model was."""
+
+    def _make_step(self) -> Any:
+        self._strategy = strategy = tf.distribute.get_strategy()
+        # The gradients are summed outside XLA, which cannot reach other workers.
+        compute = tf.function(self._gradients, jit_compile=True) if self._compiles else self._gradients
+
+        def on_replica(batch: tuple[Any, ...], is_real: tf.Tensor) -> tf.Tensor:
+            total, gradients = tf.nest.map_structure(
+                lambda each: tf.where(is_real, each, tf.zeros((), each.dtype)), compute(*batch)
+            )
+            if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
+                gradients[0] += _nan_if_any_overflowed(gradients)
+            self._optimizer.apply(gradients, self._model.trainable_variables)
+            return total
+
+        return lambda *part: strategy.reduce("SUM", strategy.run(on_replica, part), axis=None)
+
+    def _open(self, data: Dataset, start_step: int) -> Iterator[Any]:
+        def parts(context: tf.distribute.InputContext) -> tf.data.Dataset:
+            worker, workers = context.input_pipeline_id, context.num_input_pipelines
+            batches = input_fn(data, **self._request(start_step), worker=worker, workers=workers)
+            return _in_parts(batches, context.num_replicas_in_sync // workers)
+
+        self._vary_seeds()
+        # All workers have the same number of batches, so they need not ask each other at every step.
+        self._strategy.extended.experimental_enable_get_next_as_optional = False
+        return iter(self._strategy.distribute_datasets_from_function(parts))
+
+    def _vary_seeds(self) -> None:
+        """Or every device would drop out the same units. A checkpoint holds the first device's seeds."""
+        weights = set(map(id, self._model.weights))
+        seeds = [each for each in self._model.variables if id(each) not in weights]
+
+        def vary() -> None:
+            replica = tf.distribute.get_replica_context().replica_id_in_sync_group
+            for seed in seeds:
+                seed.assign_add(tf.cast([replica, 0], seed.dtype))
+
+        if seeds:
+            tf.function(lambda: self._strategy.run(vary))()
+
+    def take(self, steps: int, loss: float) -> tuple[float, float]:
+        with noticing_lost_workers():
+            return super().take(steps, loss)
+
+
+def _in_parts(batches: tf.data.Dataset, count: int) -> tf.data.Dataset:
+    """Each batch as `count` elements: a part of its rows, and whether that part has any.
+
+    Few layers can take no rows, so an empty part holds one of zeros. The first part is empty last.
+    """
+
+    def split(*batch: Any) -> tf.data.Dataset:
+        rows = tf.shape(batch[1], tf.int64)[0]
+
+        def part(number: tf.Tensor) -> tuple[Any, tf.Tensor]:
+            start, end = ((rows * each + count - 1) // count for each in (number, number + 1))
+            own = tf.nest.map_structure(lambda each: each[start:end], batch)
+            return tf.cond(end > start, lambda: own, lambda: tf.nest.map_structure(_zeros, own)), end > start
+
+        return tf.data.Dataset.range(count).map(part)
+
+    return batches.flat_map(split).prefetch(count)
+
+
+def _zeros(values: tf.Tensor) -> tf.Tensor:
+    return tf.zeros((1, *values.shape[1:]), values.dtype)
+
+
+def _nan_if_any_overflowed(gradients: list[tf.Tensor]) -> tf.Tensor:
+    """Keras decides whether to skip a step before it sums the gradients, and all devices must agree."""
+    finite = tf.reduce_all([tf.reduce_all(tf.math.is_finite(each)) for each in gradients])
+    return tf.distribute.get_replica_context().all_reduce("SUM", tf.where(finite, 0.0, float("nan")))
