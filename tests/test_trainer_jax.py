@@ -39,8 +39,8 @@ def relu(inputs, info):
     return dense(inputs, info, "relu", bias_initializer="ones")
 
 def huge(inputs, info):
-    wide = keras.ops.tile(inputs["x"][:, None, None], [1, 2**16, 2**16]) + keras.ops.arange(2**16, dtype="float32")
-    return layers.Dense(1)(keras.ops.sort(wide, axis=-1)[:, 0, :1])
+    wide = keras.ops.tile(inputs["x"][:, None, None], [1, 2**16, 2**16])
+    return layers.Dense(1)(keras.ops.sort(wide + keras.ops.arange(2**16, dtype="float32"))[:, 0, :1])
 """
 LABELS = {
     "sigmoid": {"column": "y", "task": "binary", "weight": "w"},

@@ -64,7 +64,7 @@ def reference(tmp_path_factory):
     assert len(batches) == STEPS
     for epoch in np.split(np.concatenate(batches), 3):
         assert sorted(epoch) == list(range(1, ROWS + 1))
-    assert info["history"][-1]["train_loss"] < 0.8 * info["history"][0]["train_loss"]
+    assert info["history"][-1]["auc"] > 0.85
     return info, batches
 
 
