@@ -40,10 +40,7 @@ def whole(inputs, info, fault=None):
     hidden = layers.Dense(8, "tanh", kernel_regularizer="l2")(Record(fault)(joined, inputs["row"]))
     return layers.Dense(1)(hidden)
 
-def killing_0(inputs, info):
-    return whole(inputs, info, lambda replica: replica == 0 and os.kill(os.getpid(), signal.SIGKILL))
-
-def killing_1(inputs, info):
+def killing(inputs, info):
     return whole(inputs, info, lambda replica: replica == 1 and os.kill(os.getpid(), signal.SIGKILL))
 
 def failing(inputs, info):

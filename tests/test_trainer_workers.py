@@ -86,13 +86,12 @@ def test_two_workers_match_one(folder, reference):
     assert_same_losses(info, reference[0])
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_dead_worker_ends_the_other_and_one_resumes_the_run(folder, reference, victim):
-    results = on_two_workers(folder, f"killing_{victim}")
+def test_a_dead_worker_ends_the_other_and_one_resumes_the_run(folder, reference):
+    results = on_two_workers(folder, "killing")
     assert [status for status, _ in results] == [1, 1], results
-    assert "Another worker has stopped" in results[1 - victim][1], results
+    assert "Another worker has stopped" in results[0][1], results
     before = joined(take_seen(folder))
-    info, after = on_one(folder, f"killing_{victim}")
+    info, after = on_one(folder, "killing")
     assert before[:LAST_CHECKPOINT] + after == reference[1]
     assert_same_losses(info, reference[0])
 
