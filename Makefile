@@ -16,7 +16,14 @@ demo: setup
 	$(BIN)/python examples/flights/prepare.py
 	$(BIN)/shardmill run examples/flights/pipeline.yaml $(ARGS)
 
-test: setup
+# The light install for training on JAX. It is kept apart because TensorFlow imports JAX wherever it finds it.
+.venv-jax/.installed: infra/jax-requirements.txt constraints.txt pyproject.toml | setup
+	test -x .venv-jax/bin/python || $(PYTHON) -m venv .venv-jax
+	$(BIN)/uv pip install --quiet --python .venv-jax/bin/python --compile-bytecode --requirement $<
+	$(BIN)/uv pip install --quiet --python .venv-jax/bin/python --no-deps --editable .
+	touch $@
+
+test: setup .venv-jax/.installed
 	$(BIN)/python -m pytest $(ARGS)
 
 .cluster/jars/.fetched: infra/runners/pom.xml

@@ -14,7 +14,7 @@ from shardmill.store import Artifact, Slot
 
 from .ingested_rows import Exported, Truth, read_rows
 from .metrics import STANDARD_ERRORS, make_tally, row_losses
-from .steps import choose_device
+from .tf_devices import choose_device
 
 # The chance that a model is taken to give a class that it does not know. With 0, its loss would be infinite.
 _UNKNOWN_CLASS = 1e-7

@@ -1,10 +1,12 @@
 """The `evaluate` stage."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from shardmill import progress
 from shardmill.errors import ShardmillError
 from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.features.served import Served
@@ -21,11 +23,13 @@ from .models import build_model
 from .scoring import Scorer
 from .slices import slice_metrics
 from .stage_inputs import VARIABLES, blaming_the_model, open_inputs
-from .steps import choose_device
+from .tf_devices import choose_device
 from .warm_start import leave_for_warm_starts
 
 SAVED_MODEL = "model"
 DETAILS = "details.json"
+# Wide enough for mixed precision.
+_BACKEND_TOLERANCE = 0.05
 
 
 def evaluate(
@@ -35,7 +39,7 @@ def evaluate(
 
     `chunks` hold the eval rows as they were ingested.
     """
-    choose_device()
+    choose_device(spec.train.device)
     fitted, label, data = open_inputs(analyzed, dataset)
     folder = slot.fresh_folder()
     model = build_model(spec, fitted, trained.info.get("least_widths"))
@@ -52,6 +56,8 @@ def evaluate(
     with blaming_the_model(spec):
         tally = scorer.tally("eval", share_per_row)
         info: dict[str, Any] = {"metrics": tally.metrics(), **asdict(tally.verdict())}
+        if spec.train.backend == "jax":
+            _check_same_loss(trained, info["metrics"]["loss"])
         if test_rows:
             info["test_metrics"] = scorer.tally("test", share_per_row).metrics()
         if split.class_rows:
@@ -61,11 +67,21 @@ def evaluate(
     saved = folder / SAVED_MODEL
     export(model, fitted, transform_folder(analyzed.folder), saved)
     _served(spec, fitted).save(saved)
-    leave_for_warm_starts(model, fitted, analyzed, saved)
+    leave_for_warm_starts(model, fitted, analyzed, saved, spec.train.backend == "jax")
     if spec.report.slices:
         details["slices"] = slice_metrics(spec, analyzed.folder, saved, chunks, split.rows)
     write_json(folder / DETAILS, {"version": 1, **details})
     slot.commit(info)
+
+
+def _check_same_loss(trained: Artifact, loss: float) -> None:
+    before = trained.info["history"][trained.info["best_epoch"] - 1]["loss"]
+    if not math.isclose(loss, before, rel_tol=_BACKEND_TOLERANCE, abs_tol=1e-4):
+        text = (
+            f"The eval loss was {before:.4g} on JAX and is {loss:.4g} in the exported model, so a layer may "
+            "compute something else on TensorFlow."
+        )
+        progress.emit(progress.Note(text, warning=True))
 
 
 def _served(spec: Spec, fitted: Fitted) -> Served:

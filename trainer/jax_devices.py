@@ -4,11 +4,11 @@ import os
 
 import jax
 import keras
-from shardmill.workers import worker_count
 
 from shardmill.errors import SpecError
 from shardmill.features.fitted import FittedLabel
 from shardmill.spec.training import TrainSpec
+from shardmill.workers import worker_count
 
 from .devices import Devices, gpu_name, no_gpu
 from .jax_steps import JaxStepper

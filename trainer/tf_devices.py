@@ -5,12 +5,12 @@ from contextlib import contextmanager, suppress
 
 import keras
 import tensorflow as tf
-from shardmill.workers import is_chief, worker_count
 
 from shardmill import progress
 from shardmill.errors import SpecError
 from shardmill.features.fitted import FittedLabel
 from shardmill.spec.training import TrainSpec
+from shardmill.workers import is_chief, worker_count
 
 from .devices import Devices, gpu_name, no_gpu
 from .plan import Plan
