@@ -43,7 +43,7 @@ class Run:
         """Load the spec, and hold its locks and its log for the block."""
         last, forced = _stage(until), _stage(force)
         spec = load_spec(path, overrides)
-        worker = Worker(backend=spec.train.backend)
+        worker = Worker(train=spec.train)
         build = Build(spec, worker, last, forced)
         store, in_progress = build.store, f"Another run of {spec.name} is in progress. Waiting for it to end."
         self.display.title(spec.name)
@@ -135,6 +135,6 @@ def _warm_up(build: Build, worker: Worker) -> None:
     """Have the worker load its libraries while Prefect loads. Any error will come again inside the flow."""
     with suppress(ShardmillError):
         if expects_new_data(build):
-            worker.start(
-                [f"{BEAM}.ingest", *([f"{BEAM}.preprocessing"] if "analyze" in build.stages else [])]
-            )
+            keeps_transform = build.spec.transform.refit != "always" and build.store.accepted.exists()
+            fits = "analyze" in build.stages and not keeps_transform
+            worker.start([f"{BEAM}.ingest", *[f"{BEAM}.preprocessing"] * fits])

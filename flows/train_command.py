@@ -11,7 +11,7 @@ from urllib.parse import unquote_to_bytes
 
 from shardmill import progress
 from shardmill.errors import ShardmillError, SpecError, TransientError, explain
-from shardmill.files import hash_json, read_json
+from shardmill.files import as_path, hash_json, read_json
 from shardmill.locks import holding
 from shardmill.spec.load import make_spec
 from shardmill.spec.pipeline import Spec
@@ -35,7 +35,7 @@ def train(spec: Spec, display: Display) -> dict[str, Any]:
     """On the spec's latest dataset. Returns a summary like a run's."""
     if not spec.label:
         raise SpecError("Training needs a `label`.")
-    worker, started = Worker(backend=spec.train.backend), time.monotonic()
+    worker, started = Worker(train=spec.train), time.monotonic()
     run = Context(spec, worker, None)
     store = run.store
     TrainingData.load(spec, store)  # fails before anything is made in a store that is not there
@@ -72,7 +72,7 @@ def train_job(spec_word: str, job_word: str) -> None:
     spec_file, folder = (os.fsdecode(unquote_to_bytes(word)) for word in (spec_word, job_word))
     progress.listen(tell if is_chief() else None)
     try:
-        _train_job(Path(spec_file), Path(folder))
+        _train_job(Path(spec_file), as_path(folder))
     except Exception as error:
         tell(explain(error))
         raise
@@ -87,7 +87,7 @@ def _train_job(spec_file: Path, folder: Path) -> None:
     if job["version"] != JOB_VERSION or job["inputs"]["code"]["shardmill"] != keys.version("train"):
         raise ShardmillError("The training machine has another version of Shardmill than the flow.")
     spec = make_spec(job["spec"], spec_file.parent)
-    worker = Worker(sys.stderr, spec.train.backend)
+    worker = Worker(sys.stderr, spec.train)
     worker.check = _FlowWatch(folder)
     run = Context(spec, worker, None)
     data = TrainingData.load(spec, run.store, check_settings=False)

@@ -1,5 +1,6 @@
 """Run heavy stages in a child process, so that a time-out really ends them and their memory is returned."""
 
+import importlib.util
 import multiprocessing
 import os
 import signal
@@ -9,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import IO, Any
 
 from shardmill import progress
-from shardmill.errors import ShardmillError, TransientError
+from shardmill.errors import ShardmillError, SpecError, TransientError
+from shardmill.spec.training import TrainSpec
 
 from .processes import Child
 
@@ -32,8 +34,8 @@ _ENVIRONMENTS = {
 class Worker:
     """One child serves all the Beam stages and another the trainer's, because imports take seconds."""
 
-    def __init__(self, log: IO[str] = sys.stderr, backend: str = "tensorflow") -> None:
-        self.log, self._training_backend = log, backend
+    def __init__(self, log: IO[str] = sys.stderr, train: TrainSpec | None = None) -> None:
+        self.log, self._train = log, train or TrainSpec()
         self.check: Callable[[], None] = lambda: None  # called often while waiting; raises to end the stage
         self._child: Child | None = None
         self._environment: dict[str, str] = {}
@@ -41,8 +43,12 @@ class Worker:
 
     def start(self, modules: Sequence[str]) -> None:
         """Begin importing `modules`, which are all of one package, without waiting for it."""
-        backend = self._training_backend if modules[0] == _TRAINING else "tensorflow"
+        backend = self._train.backend if modules[0] == _TRAINING else "tensorflow"
         environment = {"KERAS_BACKEND": backend, **_ENVIRONMENTS[modules[0].split(".")[0]]}
+        if getattr(self._train, "device", None) == "cpu":
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        if backend == "jax" and not importlib.util.find_spec("jax"):
+            raise SpecError("train.backend: jax is not installed. Install Shardmill with its `jax` extra.")
         if self._child and self._environment == environment:
             return
         self.stop()

@@ -97,7 +97,7 @@ def test_cached_python_run_loads_no_heavy_library(project, server):
 
 
 def test_changing_epochs_starts_at_train(project, server):
-    done = run_spec(project, "--set", "train.epochs=1", env=server)
+    done = run_spec(project, "--set", "train.epochs=1", "--set", "gate=[]", env=server)
     assert [stage for stage, status in done.statuses.items() if status == "ran"] == STAGES[4:]
     assert Path(done.summary["published_model"]).name == "2"
 
