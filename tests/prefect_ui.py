@@ -23,8 +23,9 @@ def photograph(driver, url, file, tab="Artifacts"):
     driver.set_window_size(1500, 1400)
     dark = [{"name": "prefers-color-scheme", "value": "dark"}]  # in light, the graph's labels are faint
     driver.execute_cdp_cmd("Emulation.setEmulatedMedia", {"features": dark})
-    open_page(driver, f"{url}?tab={tab}", tab)
-    time.sleep(6)  # the graph is a canvas, which does not say when it has been drawn
+    for _ in range(2):  # a first visit can leave the graph blank
+        open_page(driver, f"{url}?tab={tab}", "Artifacts")
+        time.sleep(12)  # the graph is a canvas, which does not say when it has been drawn
     driver.save_screenshot(str(file))
 
 
