@@ -45,7 +45,7 @@ class Worker:
         """Begin importing `modules`, which are all of one package, without waiting for it."""
         backend = self._train.backend if modules[0] == _TRAINING else "tensorflow"
         environment = {"KERAS_BACKEND": backend, **_ENVIRONMENTS[modules[0].split(".")[0]]}
-        if getattr(self._train, "device", None) == "cpu":
+        if self._train.device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
         if backend == "jax" and not importlib.util.find_spec("jax"):
             raise SpecError("train.backend: jax is not installed. Install Shardmill with its `jax` extra.")
