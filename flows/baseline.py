@@ -83,7 +83,12 @@ class Baseline:
         fresh = self._store.slot(
             "analyze", keys.analyze(spec, [each.used for each in partitions], raw_schema)
         )
-        if afresh or spec.transform.refit == "always" or self._record.get("analyze") in (None, fresh.key):
+        if afresh or spec.transform.refit == "always":
+            return fresh, None
+        pin = self._pins.get("analyze", self._fit_inputs(partitions, raw_schema))
+        if pinned := self._open("analyze", pin["key"] if pin else None):
+            return self._store.slot("analyze", pinned.record["inputs"]), None
+        if self._record.get("analyze") in (None, fresh.key):
             return fresh, None
         if isinstance(kept := self.kept_transform(raw_schema), str):
             return fresh, kept
@@ -105,12 +110,22 @@ class Baseline:
             [own, [asdict(field) for field in spec_fields(self._spec)], keys.section(self._spec.split)]
         )
 
+    def _fit_inputs(self, partitions: Sequence[Ingested], raw_schema: str | None) -> keys.Inputs:
+        data = hash_json([each.used.digest for each in partitions])
+        return {"settings": self._settings(raw_schema), "refit": self._spec.transform.refit, "data": data}
+
     def accept(
         self, partitions: Sequence[Ingested], raw_schema: str | None, validated: Artifact, analyzed: Artifact
     ) -> None:
         verdict, fit = validated.folder.name, analyzed.folder.name
         self._pins.set("validate", keys.validate(self._spec, partitions), {"key": verdict})
-        fitted_on = self._record["fitted_on"] if self._record.get("analyze") == fit else verdict
+        inputs = self._fit_inputs(partitions, raw_schema)
+        pin, fitted_on = self._pins.get("analyze", inputs), verdict
+        if self._record.get("analyze") == fit:
+            fitted_on = self._record["fitted_on"]
+        elif pin and pin["key"] == fit:
+            fitted_on = pin["fitted_on"]
+        self._pins.set("analyze", inputs, {"key": fit, "fitted_on": fitted_on})
         settings = self._settings(raw_schema)
         self._record = {"validate": verdict, "analyze": fit, "fitted_on": fitted_on, "settings": settings}
         write_json(self._store.accepted, self._record)

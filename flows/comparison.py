@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from shardmill import progress
-from shardmill.errors import DataError, SpecError, listing
+from shardmill.errors import DataError, ShardmillError, SpecError, listing
 from shardmill.features.served import Served
 from shardmill.files import hash_json
-from shardmill.fingerprints import Fingerprints, changed_while_read
+from shardmill.fingerprints import Fingerprints
 from shardmill.reading.fields import Field
 from shardmill.sources.registry import open_source
 from shardmill.store import Artifact, Slot
@@ -48,7 +48,7 @@ def compare(run: Context, published: Published, model: str) -> dict[str, Any]:
     if "obstacle" in info:
         text = f"The model cannot be compared with version {live.number}, because {info['obstacle']}."
         progress.emit(progress.Note(text, warning=True))
-    elif lost := run.summary["rows"]["eval"] - info["rows"]:
+    elif (lost := run.summary["rows"]["eval"] - info["rows"]) > 0:
         text = (
             f"Version {live.number} cannot read {plural(lost, 'eval row')}, so both are scored on the rest."
         )
@@ -128,10 +128,17 @@ def _wider_tasks(
             closing(open_source(first.source.spec, run.spec.folder, reading.columns))
         )
         shared = hash_json(keys.reading_inputs(source, reading))
-        listed = {each.name: each for each in source.partitions(fingerprints)}
+        try:
+            listed = {each.name: each for each in source.partitions(fingerprints)}
+        except (DataError, SpecError) as error:
+            if source.spec.database:  # whose listing is also where a lost column shows
+                raise
+            # A passing fault must not be cached as an obstacle, which the default gate would let by.
+            raise ShardmillError(f"The live model cannot be scored just now: {error}") from error
         for before in (each for each in partitions if each.task.source is first.source):
-            if (partition := listed.get(before.name)) is None:
-                raise changed_while_read(before.name)
+            partition = listed.get(before.name)
+            if partition is None or partition.stamps.items() - before.task.partition.stamps.items():
+                raise ShardmillError(f"{before.name} changed during the run. Run again.")
             if any(field.kind == "image" for field in reading.fields):
                 from shardmill.reading.image_links import with_linked_images
 

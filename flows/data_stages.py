@@ -15,7 +15,7 @@ from . import keys, validation
 from .baseline import Baseline
 from .context import Context, StageResult
 from .display import plural, size
-from .partitions import Ingested, count_rows, place_in_time
+from .partitions import Ingested, check_windows, count_rows, place_in_time
 from .planning import check_columns, planning
 from .training_data import TrainingData
 
@@ -44,6 +44,7 @@ def ingest(run: Context) -> StageResult:
         if not listed:  # so that a retry goes on hashing where a time-out struck
             fingerprints.save(listed_all=False)
     was_cut = _cut(run, artifacts)
+    check_windows(run.plan.tasks, artifacts, run.partitions)
     rows = run.summary["rows"] = count_rows(run.partitions)
     what = f"{rows['read']:,} rows"
     if any(source.window for source in run.spec.sources):

@@ -45,7 +45,10 @@ _CODE = {
 @functools.cache
 def code(stage: str) -> dict[str, Any]:
     libraries = map(str, _CODE[stage][1:])
-    return {"shardmill": version(stage), **{name: metadata.version(name) for name in libraries}}
+    versions = {name: metadata.version(name) for name in libraries}
+    if stage == "train":
+        versions |= {"jax": each.version for each in metadata.distributions(name="jax")}
+    return {"shardmill": version(stage), **versions}
 
 
 def version(stage: str) -> int:
@@ -91,9 +94,14 @@ def _digests(artifacts: Sequence[Artifact]) -> str:
     return hash_json([artifact.digest for artifact in artifacts])
 
 
-def _training(spec: Spec) -> Inputs:
+def _training(spec: Spec, libraries: Inputs) -> Inputs:
+    used = {name: each for name, each in libraries.items() if name != "jax" or spec.train.backend == "jax"}
     model = {**section(spec.model), "build": _hook(spec, spec.model.build)}
-    return {"model": model, "train": section(spec.train, "checkpoint_every", "launch", "device")}
+    return {
+        "code": used,
+        "model": model,
+        "train": section(spec.train, "checkpoint_every", "launch", "device"),
+    }
 
 
 def own_inputs(spec: Spec, stage: Stage, raw_schema: str | None = None) -> Inputs:
@@ -113,7 +121,7 @@ def own_inputs(spec: Spec, stage: Stage, raw_schema: str | None = None) -> Input
         case "materialize":
             return {"code": code("shards"), "dataset": section(spec.dataset)}
         case "train":
-            return {"code": code(stage), **_training(spec)}
+            return _training(spec, code(stage))
         case "evaluate":
             return {"code": code(stage), "report": section(spec.report)}
     return {}
@@ -141,7 +149,7 @@ def materialize(shard_artifacts: Sequence[Artifact]) -> Inputs:
 
 
 def train(spec: Spec, dataset: Artifact, libraries: Inputs) -> Inputs:
-    return {"code": libraries, **_training(spec), "shards": dataset.digest}
+    return {**_training(spec, libraries), "shards": dataset.digest}
 
 
 def evaluate(spec: Spec, trained: Artifact) -> Inputs:

@@ -46,7 +46,7 @@ def train_elsewhere(run: Context, _: TrainingData, slot: Slot, start: Version | 
         mode="json",
         by_alias=True,
         exclude_unset=True,
-        include={"name", "label", "features", "transform", "model", "train"},
+        include={"name", "label", "features", "transform", "dataset", "model", "train"},
         exclude={"train": {"launch"}},
     )
     document |= {"store": str(run.store.root), "sources": [{"path": "unused"}]}

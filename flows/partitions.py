@@ -8,12 +8,14 @@ from datetime import UTC, datetime
 from shardmill.errors import DataError
 from shardmill.files import hash_json
 from shardmill.spec.pipeline import Spec
+from shardmill.spec.sources import SPLITS
 from shardmill.store import Artifact, Store
 from shardmill.tallies import sum_counts
 from shardmill.tasks import CutTask, IngestTask
 
 from . import keys
 
+_FEW_ROWS = 100
 _ACCOUNTED = ("train", "eval", "test", "rejected", "unlabelled")
 
 
@@ -86,6 +88,29 @@ def place_in_time(
             "`split.eval` or `split.test` of that. Add older data, or check those lengths and that date."
         )
     return placed
+
+
+def check_windows(
+    tasks: Sequence[IngestTask], artifacts: Sequence[Artifact], kept: Sequence[Ingested]
+) -> None:
+    """One mistyped year would push all the real rows out of a window."""
+
+    def usable(artifact: Artifact) -> int:
+        return sum(artifact.info["rows"].get(split, 0) for split in SPLITS)
+
+    for source in {id(task.source): task.source for task in tasks if task.source.spec.window}.values():
+        inside = [each for each in kept if each.task.source is source and usable(each.used)]
+        rows = sum(usable(each.used) for each in inside)
+        total = sum(
+            usable(each) for task, each in zip(tasks, artifacts, strict=True) if task.source is source
+        )
+        if inside and rows < _FEW_ROWS and rows * _FEW_ROWS < total:
+            last, name = max((span[1], each.name) for each in inside if (span := _span(each.used)))
+            raise DataError(
+                f"The window holds only {rows:,} of {total:,} rows. It counts back from the newest, in "
+                f"{name}, which is of {datetime.fromtimestamp(last, UTC):%Y-%m-%d %H:%M}. Check that date, "
+                "or widen `window`."
+            )
 
 
 def count_rows(partitions: Sequence[Ingested]) -> dict[str, int]:

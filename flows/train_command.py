@@ -15,6 +15,7 @@ from shardmill.files import as_path, hash_json, read_json
 from shardmill.locks import holding
 from shardmill.spec.load import make_spec
 from shardmill.spec.pipeline import Spec
+from shardmill.user_code import ELSEWHERE
 from shardmill.workers import is_chief
 
 from . import keys
@@ -33,6 +34,7 @@ _ABANDONED_SECONDS = 60
 
 def train(spec: Spec, display: Display) -> dict[str, Any]:
     """On the spec's latest dataset. Returns a summary like a run's."""
+    os.environ[ELSEWHERE] = "1"
     if not spec.label:
         raise SpecError("Training needs a `label`.")
     worker, started = Worker(train=spec.train), time.monotonic()
@@ -70,6 +72,7 @@ def _assist(run: Context, data: TrainingData) -> StageResult:
 def train_job(spec_word: str, job_word: str) -> None:
     """For a flow that holds the locks and waits for the result. Both arguments come from `as_word`."""
     spec_file, folder = (os.fsdecode(unquote_to_bytes(word)) for word in (spec_word, job_word))
+    os.environ[ELSEWHERE] = "1"
     progress.listen(tell if is_chief() else None)
     try:
         _train_job(Path(spec_file), as_path(folder))

@@ -21,6 +21,8 @@ from shardmill.files import hash_file, hash_json, read_json, write_json
 from shardmill.spec.pipeline import Spec
 
 RECORD = "user_code.json"
+# Set by `shardmill train`, whose machine need not have the packages of the one that checks the record.
+ELSEWHERE = "SHARDMILL_TRAINS_ALONE"
 _READS = frozenset({"open", "os.listdir", "os.scandir"})
 _LONGEST_PATH = 255
 _SYSTEM = ("/dev", "/etc", "/proc", "/sys", "/usr/lib", "/usr/share")
@@ -163,6 +165,7 @@ def record_use(spec: Spec, folder: Path) -> None:
         "packages": {
             each: metadata.version(each) for name in sorted(_watch.imports) for each in owners.get(name, ())
         },
+        "elsewhere": ELSEWHERE in os.environ,
         "variables": user_environment.used(),
     }
     write_json(folder / RECORD, record, indent=1)
@@ -173,7 +176,7 @@ def changes(spec: Spec, folder: Path) -> list[str]:
     record = read_json(folder / RECORD) or {"files": {}, "packages": {}}
     paths = {name: Path(os.path.normpath(spec.folder / name)) for name in record["files"]}
     changed = [name for name, path in paths.items() if _state(path) != record["files"][name]]
-    for name, version in record["packages"].items():
+    for name, version in {} if record.get("elsewhere") else record["packages"].items():
         if version not in (each.version for each in metadata.distributions(name=name)):
             changed.append(f"the version of {name}")
     for name, state in record.get("variables", {}).items():

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import sys
+import traceback
 from collections.abc import Container
 from types import FrameType
 
@@ -31,11 +32,18 @@ class _Watched(os._Environ):
         return super().__getitem__(name)
 
     def __setitem__(self, name: str, value: str) -> None:
-        if _asked_by_the_user():
-            _inherited.setdefault(
-                name, super().__getitem__(name) if os.fsencode(name) in os.environb else None
-            )
+        self._remember(name)
         super().__setitem__(name, value)
+
+    def __delitem__(self, name: str) -> None:
+        self._remember(name)
+        super().__delitem__(name)
+
+    def _remember(self, name: str) -> None:
+        """Also where a library writes for the hook, as one that loads a `.env` file does."""
+        if any(frame.f_code.co_filename in _sources for frame, _ in traceback.walk_stack(sys._getframe())):
+            before = os.environb.get(os.fsencode(name))
+            _inherited.setdefault(name, None if before is None else os.fsdecode(before))
 
 
 def start_watching(sources: Container[str]) -> None:

@@ -289,6 +289,7 @@ def test_a_variable_that_a_hook_reads_is_part_of_the_key_and_stays_secret(folder
         "import os, keras\n"
         "def build(inputs, info):\n"
         "    os.getenv('NET_PASSWORD'), os.environ.get('NET_WIDTH'), os.environ.setdefault('NET_OWN', '1')\n"
+        "    exec('os.environ.update(NET_LOADED=\"1\")'), os.environ.pop('NET_LOADED')\n"
         "    return keras.layers.Dense(1)(keras.layers.Reshape((1,))(inputs['price']))\n"
     )
     model = {"model": {"build": "net.py:build"}}

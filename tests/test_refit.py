@@ -112,6 +112,13 @@ def test_removing_refused_data_returns_to_the_accepted_build(folder):
     assert ran(build(folder, refit("never"))) == {}
 
 
+def test_a_trial_of_other_settings_does_not_cost_the_kept_transform(folder):
+    kept = build(folder, refit("never")).summary["transform"]
+    build(folder, refit("never", features=SPEC["features"] | {"price": {"type": "number", "log": True}}))
+    again = build(folder, refit("never"))
+    assert (again.summary["transform"], ran(again)) == (kept, {})
+
+
 def test_a_new_class_is_never_stored_as_an_old_one(folder):
     with (folder / "data/3.csv").open("a") as file:
         file.write('50,"Oslo","maybe"\n')

@@ -127,6 +127,14 @@ def test_a_date_far_in_the_future_is_named(tmp_path):
         build(tmp_path, SPEC)
 
 
+def test_one_mistyped_year_does_not_empty_a_window(tmp_path):
+    days = ["2026-03-01"] * 300 + ["2062-03-01"]
+    write(tmp_path / "data/a.csv", id=range(301), x=range(301), day=days)
+    sources = [{"path": "data", "window": "30d", "window_by": "day"}]
+    with pytest.raises(DataError, match="only 1 of 301 rows.*data/a.csv, which is of 2062-03-01"):
+        build(tmp_path, SPEC | {"sources": sources, "split": {"eval": 0}})
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
