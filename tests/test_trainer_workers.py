@@ -101,7 +101,7 @@ def test_two_logical_devices_match_one_and_one_resumes_their_run(tmp_path, refer
     script = Path(__file__).with_name("two_devices.py")
     done = subprocess.run([sys.executable, script, tmp_path], capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    whole, failing, compiled = json.loads(done.stdout.splitlines()[-1]).values()
+    whole, failing, half = json.loads(done.stdout.splitlines()[-1]).values()
     assert whole.get("device") == "CPU (2 logical devices)", whole
     assert len(whole["seen"]) == 2 and joined(whole["seen"]) == reference[1]
     assert_same_losses(whole, reference[0])
@@ -111,8 +111,8 @@ def test_two_logical_devices_match_one_and_one_resumes_their_run(tmp_path, refer
     assert joined(failing["seen"])[:LAST_CHECKPOINT] + after == reference[1]
     assert_same_losses(info, reference[0])
 
-    # Batch normalization and dropout, in float16 and through XLA, with an empty part in each epoch.
-    assert "error" not in compiled and compiled["history"][-1]["auc"] > 0.85, compiled
+    # Batch normalization and dropout, in float16, with an empty part in each epoch.
+    assert "error" not in half and half["history"][-1]["auc"] > 0.85, half
 
 
 def test_lanes_must_suit_the_workers_and_the_batch(folder, monkeypatch):

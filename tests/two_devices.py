@@ -7,7 +7,6 @@ from pathlib import Path
 import tensorflow as tf
 from building import build
 from recorded_models import spec_of, take_seen
-from shardmill._trainer import tf_devices
 
 from shardmill.errors import ShardmillError
 
@@ -25,8 +24,7 @@ def main(folder):
         return result | {"seen": take_seen(folder)}
 
     results = {"whole": run("whole"), "failing": run("failing")}
-    tf_devices.accelerators = lambda: ["CPU:0", "CPU:1"]  # the path that GPUs take
-    results["compiled"] = run("normalized", precision="mixed_float16", lanes=1)
+    results["half"] = run("normalized", precision="mixed_float16", lanes=1)
     print(json.dumps(results))
 
 

@@ -90,11 +90,10 @@ class TensorFlowDevices(Devices):
             return int(total.numpy()[0])
 
     def stepper(self, model: keras.Model, label: FittedLabel, train: TrainSpec, plan: Plan) -> Stepper:
-        accelerator = next(iter(accelerators()), None)
         if self._strategy is None:
-            return TensorFlowStepper(model, label, train, plan, accelerator)
+            return TensorFlowStepper(model, label, train, plan, next(iter(accelerators()), None))
         with self.scope():
-            return MirroredStepper(model, label, train, plan, accelerator)
+            return MirroredStepper(model, label, train, plan)
 
 
 def _mirrored() -> tf.distribute.Strategy | None:

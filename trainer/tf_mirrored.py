@@ -1,7 +1,7 @@
 """Training steps on several devices, each with a copy of the model and a part of every batch."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import keras
@@ -35,16 +35,14 @@ def noticing_lost_workers() -> Iterator[None]:
 
 
 class MirroredStepper(TensorFlowStepper):
-    """Made in the strategy's scope, as its model was."""
+    """Made in the strategy's scope, as its model was. It does not use XLA."""
 
     def _make_step(self) -> Any:
         self._strategy = strategy = tf.distribute.get_strategy()
-        # The gradients are summed outside XLA, which cannot reach other workers.
-        compute = tf.function(self._gradients, jit_compile=True) if self._compiles else self._gradients
 
         def on_replica(batch: tuple[Any, ...], is_real: tf.Tensor) -> tf.Tensor:
             total, gradients = tf.nest.map_structure(
-                lambda each: tf.where(is_real, each, tf.zeros((), each.dtype)), compute(*batch)
+                lambda each: tf.where(is_real, each, tf.zeros((), each.dtype)), self._gradients(*batch)
             )
             if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
                 gradients[0] += _nan_if_any_overflowed(gradients)
@@ -78,7 +76,8 @@ class MirroredStepper(TensorFlowStepper):
             tf.function(lambda: self._strategy.run(vary))()
 
     def take(self, steps: int, loss: float) -> tuple[float, float]:
-        with noticing_lost_workers():
+        has_workers = isinstance(self._strategy, tf.distribute.MultiWorkerMirroredStrategy)
+        with noticing_lost_workers() if has_workers else nullcontext():
             return super().take(steps, loss)
 
 
