@@ -47,7 +47,7 @@ def code(stage: str) -> dict[str, Any]:
     libraries = map(str, _CODE[stage][1:])
     versions = {name: metadata.version(name) for name in libraries}
     if stage == "train":
-        versions |= {"jax": each.version for each in metadata.distributions(name="jax")}
+        versions |= {each.name: each.version for each in metadata.distributions(name="jax")}
     return {"shardmill": version(stage), **versions}
 
 
