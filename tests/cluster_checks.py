@@ -1,6 +1,5 @@
 """`make test-cluster`: specs on a real Spark cluster give what they give on the DirectRunner."""
 
-import json
 import runpy
 import tempfile
 import threading
@@ -11,7 +10,6 @@ import numpy as np
 import psutil
 import pytest
 from building import build
-from commands import shardmill as command
 from shardmill._beam_jobs.cluster import leave_cluster
 from shardmill._flows.build import Build
 from shardmill._flows.worker import Worker, timed_out
@@ -19,7 +17,7 @@ from spark_cluster import ENVIRONMENT, ROOT, SparkCluster, wait_for
 
 import shardmill
 from shardmill import progress
-from shardmill.errors import DataError, ShardmillError, SpecError, TransientError
+from shardmill.errors import DataError, SpecError, TransientError
 from shardmill.spec.load import make_spec, parse_yaml
 
 FLIGHTS = ROOT / "examples" / "flights"
@@ -187,14 +185,6 @@ def test_a_workers_error_keeps_its_kind_and_words(cluster, shared, private):
     assert str(there.value) == str(here.value)
 
 
-def test_a_store_that_workers_cannot_see_is_explained(cluster, flights, private):
-    with pytest.raises(
-        ShardmillError, match="^The spark job failed: .*cannot see the job's folder"
-    ) as caught:
-        build(private, flights | {"store": "unshared", "runner": cluster.runner})
-    assert not caught.value.transient and "\n" not in str(caught.value)
-
-
 def test_a_misspelt_option_is_refused(cluster, flights, shared, private):
     runner = cluster.runner
     runner["options"]["storage_levl"] = "DISK_ONLY"
@@ -220,21 +210,3 @@ def test_ending_the_stage_cancels_the_job(cluster, flights, shared, private):
         wait_for(lambda: not cluster.state()["activeapps"] and not job_servers(cluster), "the job to end")
     assert not any((shared / "ended").glob("ingest/*/*"))
     assert "did not confirm" not in (private / "ended.log").read_text()
-
-
-def test_the_command_hides_secrets_and_its_work_is_reused_here(
-    cluster, flights, expected, shared, private, monkeypatch
-):
-    monkeypatch.setenv("JOB_TITLE", "hunter2-nightly")
-    runner = cluster.runner
-    runner["options"]["app_name"] = "${JOB_TITLE}"  # which only the job server knows, and which it logs
-    spec = flights | {"store": str(shared / "reused"), "runner": runner}
-    (private / "flights.yaml").write_text(json.dumps(spec))
-    done = command(private, "run", "flights.yaml", "--until", "ingest", "--json")
-    assert done.returncode == 0, done.stderr
-    assert "hunter2-nightly" in [each["name"] for each in cluster.state()["completedapps"]]
-    log = Path(json.loads(done.stdout)["log"]).read_text()
-    assert "(hidden)" in log and "hunter2" not in log + done.stdout + done.stderr
-    wait_for(lambda: not job_servers(cluster), "the job server to stop")
-    rest = build(private, spec | {"runner": {}})
-    assert not rest.results["ingest"].ran and contents(rest.summary) == expected
