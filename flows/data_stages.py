@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from shardmill import progress
 from shardmill.errors import DataError
 from shardmill.features.fitted import transform_folder
-from shardmill.files import write_json
+from shardmill.files import for_each, write_json
 from shardmill.fingerprints import Fingerprints, NotHashedYet, Remembered
 from shardmill.spec.sources import SPLITS
-from shardmill.store import Artifact, Slot
+from shardmill.store import RECORD, Artifact, Slot
 from shardmill.tasks import MaterializeTask
 
 from . import keys, validation
@@ -28,9 +28,14 @@ def expects_new_data(run: Context) -> bool:
         return run.store.latest("validate") is None
     try:
         with planning(run.spec, run.store, Remembered(run.store.fingerprints)) as plan:
-            return "ingest" in run.forced or not all(task.slot.find() for task in plan.tasks)
+            slots = [task.slot for task in plan.tasks]
+            return "ingest" in run.forced or not all(for_each(run.store.root, _is_finished, slots))
     except NotHashedYet:
         return True
+
+
+def _is_finished(slot: Slot) -> bool:
+    return (slot.folder / RECORD).is_file()
 
 
 def ingest(run: Context) -> StageResult:

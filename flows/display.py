@@ -120,7 +120,7 @@ class Display:
         if "published_model" in summary:
             paths["live model" if summary["error"] else "model"] = summary["published_model"]
         if "training" in summary:
-            paths["tensorboard"] = str(Path(summary["training"], "tensorboard"))
+            paths["tensorboard"] = f"{summary['training']}/tensorboard"
         if not summary["error"] and summary["rows"]["rejected"] and "rejected" in summary:
             paths["rejected"] = summary["rejected"]
         if "report" in summary:

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from shardmill.errors import ShardmillError, SpecError
 from shardmill.features.served import Served
+from shardmill.files import local_copy, require_local
 from shardmill.fingerprints import StampsOnly
 from shardmill.reading.fields import Reading, feature_field
 from shardmill.sources.paths import find_files, format_of
@@ -21,7 +22,7 @@ from shardmill.store import Store
 from shardmill.tasks import PredictTask
 
 from .publishing import Published
-from .running import open_log
+from .run_logs import open_log
 from .worker import Worker
 
 _ORIGIN_KEYS = {
@@ -53,20 +54,21 @@ def predict(spec: Spec, data: str, output: Path) -> str:
             )
     labels = (field.name for field in kept if spec.label and field.column == spec.label.column)
     reading = Reading((*kept, *fields.values()), "test", optional=tuple(labels))
-    source_spec, output = _source(spec, source_keys(data)), output.absolute()
+    source_spec, output = _source(spec, source_keys(data)), require_local(output).absolute()
     if output.is_dir() or output.resolve() in _files(source_spec, Path.cwd()):
         raise SpecError(f"-o: {output} is a folder, or is among the data to score. Name a new file.")
     output.parent.mkdir(parents=True, exist_ok=True)
     with (
         closing(open_source(source_spec, Path.cwd(), reading.columns)) as source,
         open_log(store, "predict") as log,
+        local_copy(model) as local_model,
         tempfile.TemporaryDirectory(prefix=".shardmill-", dir=output.parent) as scratch,
     ):
         task = PredictTask(
             source,
             source.partitions(StampsOnly()),
             reading,
-            model,
+            local_model,
             output,
             output.with_suffix(".rejected.jsonl"),
         )
@@ -96,7 +98,7 @@ def _source(spec: Spec, keys: dict[str, Any]) -> SourceSpec:
 
 def _files(source: SourceSpec, folder: Path) -> set[Path]:
     try:
-        return set(map(Path.resolve, find_files(source.path, folder))) if source.path else set()
+        return {path.resolve() for path in find_files(source.path, folder)} if source.path else set()
     except SpecError:  # the training data may be gone
         return set()
 

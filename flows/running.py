@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from shardmill import progress
 from shardmill.errors import ShardmillError, SpecError, explain, suggest
@@ -13,11 +13,11 @@ from shardmill.files import remove
 from shardmill.locks import holding
 from shardmill.spec.load import load_spec
 from shardmill.spec.pipeline import STAGES, Stage
-from shardmill.store import Store
 
 from .build import Build
 from .data_stages import expects_new_data
 from .display import Display
+from .run_logs import log_path, open_log
 from .session import Session, current_session
 from .worker import BEAM, Worker
 
@@ -55,7 +55,7 @@ class Run:
             open_log(store, build.cache.run_name) as log,
         ):
             remove(store.scratch)  # what a killed run left
-            self.summary["log"], worker.log = log.name, log
+            self.summary["log"], worker.log = str(log_path(store, build.cache.run_name)), log
             session = self.session = Session(build, worker, self.display)
             token = current_session.set(session)
             try:
@@ -117,12 +117,6 @@ class Run:
 
 # Flow parameters are stored by Prefect, so a command hands its run to the flow beside them.
 current_run: ContextVar[Run] = ContextVar("current_run")
-
-
-def open_log(store: Store, name: str) -> IO[str]:
-    path = store.home / "logs" / f"{name}.log"
-    path.parent.mkdir(exist_ok=True)
-    return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
 
 
 def _stage(name: str | None) -> Stage | None:

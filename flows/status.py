@@ -12,7 +12,7 @@ from shardmill.store import Artifact, Slot, Store, open_artifact
 
 from . import keys
 from .baseline import Baseline
-from .cache import spoilage
+from .cache import spoilage, usable
 from .display import plural
 from .gate import check_gate
 from .partitions import Ingested, place_in_time
@@ -122,14 +122,10 @@ class _Forecast:
         last = read_json(self._store.partitions) or {"partitions": {}, "readings": {}}
         counts: Counter[str] = Counter()
         reasons, artifacts = [], []
-        for task in tasks:
-            artifact, before, now = (
-                task.slot.find(),
-                last["partitions"].get(task.partition.name),
-                task.slot.inputs,
-            )
-            if artifact:
-                reasons += artifact.damage()
+        for task, whole in zip(tasks, usable(self._spec, [task.slot for task in tasks]), strict=True):
+            before, now = last["partitions"].get(task.partition.name), task.slot.inputs
+            if artifact := whole or task.slot.find():
+                reasons += [] if whole else artifact.damage()
                 artifacts.append(artifact)
             elif before is None:
                 counts["new"] += 1

@@ -10,6 +10,7 @@ import tensorflow as tf
 from shardmill import progress
 from shardmill.errors import listing
 from shardmill.features.fitted import FittedLabel
+from shardmill.files import local_copy
 from shardmill.store import Artifact, Slot
 
 from .ingested_rows import Exported, Truth, read_rows
@@ -32,7 +33,13 @@ def compare(
     """`columns` names the column of `chunks` that feeds each input of the live model."""
     choose_device()
     slot.fresh_folder()
-    truth, models = Truth(analyzed.folder), (Exported(candidate), Exported(live, columns))
+    with local_copy(analyzed.folder) as fit, local_copy(candidate) as ours, local_copy(live) as theirs:
+        _score(slot, Truth(fit), (Exported(ours), Exported(theirs, columns)), chunks, row_count)
+
+
+def _score(
+    slot: Slot, truth: Truth, models: tuple[Exported, Exported], chunks: Sequence[Path], row_count: int
+) -> None:
     assert truth.fitted.label is not None
     now, before = (model.served.classes for model in models)
     label = truth.fitted.label.model_copy(update={"classes": tuple(dict.fromkeys([*now, *before]))})

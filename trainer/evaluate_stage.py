@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ from shardmill import progress
 from shardmill.errors import ShardmillError
 from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.features.served import Served
-from shardmill.files import write_json
+from shardmill.files import filling, local_copy, write_json
 from shardmill.spec.features import Keep
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Artifact, Slot
@@ -64,12 +64,15 @@ def evaluate(
             details = class_details(label, split.class_rows, scorer.scored("eval"))
         else:
             details = regression_details(info["metrics"]["rmse"], split.rows, scorer.scored("eval"))
-    saved = folder / SAVED_MODEL
-    export(model, fitted, transform_folder(analyzed.folder), saved)
-    _served(spec, fitted).save(saved)
-    leave_for_warm_starts(model, fitted, analyzed, saved, spec.train.backend == "jax")
-    if spec.report.slices:
-        details["slices"] = slice_metrics(spec, analyzed.folder, saved, chunks, split.rows)
+    with local_copy(analyzed.folder) as fit, filling(folder) as local:
+        saved = local / SAVED_MODEL
+        export(model, fitted, transform_folder(fit), saved)
+        _served(spec, fitted).save(saved)
+        leave_for_warm_starts(
+            model, fitted, replace(analyzed, folder=fit), saved, spec.train.backend == "jax"
+        )
+        if spec.report.slices:
+            details["slices"] = slice_metrics(spec, fit, saved, chunks, split.rows)
     write_json(folder / DETAILS, {"version": 1, **details})
     slot.commit(info)
 

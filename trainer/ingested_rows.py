@@ -15,6 +15,7 @@ from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.features.loaded_model import LoadedModel, in_calls
 from shardmill.features.output_values import single_values
 from shardmill.features.served import signature_name
+from shardmill.files import open_arrow
 from shardmill.reading.cells import floats, is_bytes, plain
 from shardmill.reading.images import pixels_of
 from shardmill.reading.lists import lengths_of, nest
@@ -26,7 +27,7 @@ from .serving_inputs import Transform, load_transform
 def read_rows(chunks: Sequence[Path]) -> Iterator[pa.RecordBatch]:
     """In batches small enough for a model."""
     for path in chunks:
-        with pa.memory_map(str(path)) as file:
+        with open_arrow(path) as file:
             yield from in_calls(pa.ipc.open_file(file).get_batch(0))
 
 

@@ -3,11 +3,13 @@
 import os
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.files import atomically
+from shardmill.objects.path import ObjectPath
 from shardmill.spec.pipeline import Spec
 from shardmill.store import Store
 
@@ -41,9 +43,12 @@ def open_latest(spec: Spec) -> Path:
             f"{spec.name} has no report in {store.root} yet. Each `shardmill run` writes one."
         )
     if sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY"):
+        page = path
+        if isinstance(path, ObjectPath):  # the copy stays, because the browser reads it later
+            path.download(page := Path(tempfile.mkdtemp(prefix="shardmill-"), path.name))
         # Detached, because `webbrowser` waits for some browsers. Without TERM it tries no text browser.
         subprocess.Popen(
-            [sys.executable, "-I", "-m", "webbrowser", "-t", path.as_uri()],
+            [sys.executable, "-I", "-m", "webbrowser", "-t", page.as_uri()],
             env={name: value for name, value in os.environ.items() if name != "TERM"},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import shown
+from shardmill.files import open_arrow
 from shardmill.profiles.columns import TOKEN_BYTES, Column
 from shardmill.profiles.findings import Finding, figure, spelt
 from shardmill.profiles.storage import profile_of
@@ -110,7 +111,7 @@ def _count(ingested: Artifact, column: Watched, test: Test) -> tuple[int, str]:
     """The rows that break a rule, and the first value that does."""
     rows, example = 0, ""
     for chunk in ingested.info["chunks"]:
-        with pa.memory_map(str(ingested.folder / chunk["file"])) as file:
+        with open_arrow(ingested.folder / chunk["file"]) as file:
             cells = pa.ipc.open_file(file).get_batch(0)[column.field.name]
         if column.field.kind == "keep":
             cells = to_tokens(cells, Habits())

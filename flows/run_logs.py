@@ -1,0 +1,42 @@
+"""A run's log file."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from shardmill import progress
+from shardmill.errors import ShardmillError
+from shardmill.objects.path import ObjectPath
+from shardmill.store import Store
+
+
+def log_path(store: Store, name: str) -> Path:
+    return store.home / "logs" / f"{name}.log"
+
+
+@contextmanager
+def open_log(store: Store, name: str) -> Iterator[IO[str]]:
+    """Always a local file, which child processes can write to. An object store gets it at the end."""
+    path = log_path(store, name)
+    if not isinstance(path, ObjectPath):
+        path.parent.mkdir(exist_ok=True)
+        with _appending(path) as log:
+            yield log
+        return
+    with tempfile.NamedTemporaryFile(prefix="shardmill-", suffix=".log", delete=False) as made:
+        local = Path(made.name)
+    try:
+        with _appending(local) as log:
+            yield log
+    finally:
+        try:
+            path.upload(local)
+            local.unlink()
+        except ShardmillError as error:  # which must not change how the run ends
+            progress.emit(progress.Note(f"The log stays in {local}. {error}", warning=True))
+
+
+def _appending(path: Path) -> IO[str]:
+    return path.open("a", buffering=1, encoding="utf-8", errors="backslashreplace")
