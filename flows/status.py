@@ -166,11 +166,14 @@ class _Forecast:
 
     def materialize(self) -> list[str]:
         analyzed, shards, reasons = self.found["analyze"], [], []
-        for each in self._partitions:
-            slot = self._store.slot("shards", keys.shards(self._spec, each.used, analyzed))
-            if artifact := slot.find():
+        slots = [
+            self._store.slot("shards", keys.shards(self._spec, each.used, analyzed))
+            for each in self._partitions
+        ]
+        for slot, whole in zip(slots, usable(self._spec, slots), strict=True):
+            if artifact := whole or slot.find():
                 shards.append(artifact)
-                reasons += artifact.damage()
+                reasons += [] if whole else artifact.damage()
         if missing := len(self._partitions) - len(shards):
             return self.own_changes("materialize") or [f"{plural(missing, 'partition')} without shards"]
         slot = self._store.slot("materialize", keys.materialize(shards))
