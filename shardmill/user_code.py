@@ -158,7 +158,7 @@ def record_use(spec: Spec, folder: Path) -> None:
     used = {
         path: digest
         for path, digest in _watch.files.items()
-        if path not in _watch.written and not path.is_relative_to(store)
+        if path not in _watch.written and not (isinstance(store, Path) and path.is_relative_to(store))
     }
     record = {
         "files": {os.path.relpath(path, spec.folder): digest for path, digest in sorted(used.items())},

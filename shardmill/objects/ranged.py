@@ -9,14 +9,14 @@ from shardmill.limits import MIB
 
 # One request costs about as much as this many bytes, so a smaller object is fetched whole.
 SMALL_BYTES = MIB // 2
-_MOST_AHEAD_BYTES = 8 * MIB
+_LEAST_AHEAD_BYTES, _MOST_AHEAD_BYTES = MIB // 32, 8 * MIB
 
 
 class RangedFile(io.RawIOBase):
     """It reads further ahead the longer it is read in order."""
 
     def __init__(self, size: int, fetch: Callable[[range], bytes]) -> None:
-        self._size, self._fetch = size, fetch
+        self._size, self._fetch, self._ahead = size, fetch, _LEAST_AHEAD_BYTES
         self._position, self._held, self._content = 0, range(0), memoryview(b"")
 
     def readable(self) -> bool:
@@ -36,8 +36,9 @@ class RangedFile(io.RawIOBase):
         if start >= self._size or not len(buffer):
             return 0
         if start not in self._held:
-            ahead = min(2 * len(self._held), _MOST_AHEAD_BYTES) if start == self._held.stop else 0
-            span = range(start, min(start + max(len(buffer), ahead), self._size))
+            in_order = start == self._held.stop
+            self._ahead = min(2 * self._ahead, _MOST_AHEAD_BYTES) if in_order else _LEAST_AHEAD_BYTES
+            span = range(start, min(start + max(len(buffer), self._ahead), self._size))
             span = range(self._size) if self._size <= SMALL_BYTES else span
             self._content, self._held = memoryview(self._fetch(span)), span
         count, skipped = min(len(buffer), self._held.stop - start), start - self._held.start
