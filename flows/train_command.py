@@ -24,7 +24,8 @@ from .context import Context, StageResult
 from .display import Display
 from .launching import JOB, JOB_VERSION, PULSE, PULSE_SECONDS, tell
 from .publishing import Published
-from .running import new_summary, open_log
+from .run_logs import log_path, open_log
+from .running import new_summary
 from .training import ensure_trained, plan_start, train_here
 from .training_data import TrainingData
 from .worker import Worker
@@ -49,7 +50,7 @@ def train(spec: Spec, display: Display) -> dict[str, Any]:
             stack.enter_context(holding(store.home / "run.lock", busy))
             stack.enter_context(holding(store.lock, "The store is being cleaned or checked.", shared=True))
             worker.log = stack.enter_context(open_log(store, run.cache.run_name))
-            run.summary["log"] = worker.log.name
+            run.summary["log"] = str(log_path(store, run.cache.run_name))
             result = ensure_trained(run, TrainingData.load(spec, store))
         else:
             result = _assist(run, TrainingData.load(spec, store))
