@@ -116,7 +116,7 @@ def launch(spec: Spec, slot: Slot, folder: Path) -> None:
 
 def _pulse(folder: Path, ended: threading.Event) -> None:
     while not ended.wait(PULSE_SECONDS):
-        with contextlib.suppress(OSError):  # the job outlasts a few missed ones
+        with contextlib.suppress(OSError, TransientError):  # the job outlasts a few missed ones
             write_json(folder / PULSE, time.time())
 
 
