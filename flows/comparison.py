@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill import progress
-from shardmill.errors import DataError, ShardmillError, SpecError, changed_while_read, listing
+from shardmill.errors import DataError, ShardmillError, SpecError, listing
 from shardmill.features.served import Served
 from shardmill.files import hash_json
 from shardmill.fingerprints import Fingerprints
