@@ -1,11 +1,14 @@
 """A store on S3, through every stage and command."""
 
+import runpy
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
+import s3_server
 from building import build
-from commands import write_part
+from commands import run_spec, shardmill, write_part
 from nights import night
 from shardmill._flows import upkeep
 from shardmill._flows.publishing import Published
@@ -19,6 +22,7 @@ from shardmill.files import local_copy
 from shardmill.spec.load import load_spec, make_spec
 from shardmill.store import Store
 
+FLIGHTS = Path(__file__).parents[1] / "examples" / "flights"
 SPEC = {
     "label": {"column": "bought", "task": "binary"},
     "features": {"price": "number", "city": "category"},
@@ -148,3 +152,33 @@ def test_init_keeps_the_url(shop, tmp_path):
     write_draft(url := shop["sources"][0]["path"], "bought", tmp_path / "pipeline.yaml")
     spec = load_spec(tmp_path / "pipeline.yaml")
     assert spec.sources[0].path == url and list(spec.features) == ["price", "city"]
+
+
+def test_flights_run_on_s3_and_are_cached_from_another_folder(s3, server, tmp_path):
+    runpy.run_path(str(FLIGHTS / "prepare.py"))["main"](tmp_path / "data")
+    url = s3.upload(tmp_path / "data", s3.new_folder())
+    spec = (FLIGHTS / "pipeline.yaml").read_text().replace("data/*.csv", f"{url}/*.csv")
+    for name in ("here", "there"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "pipeline.yaml").write_text(f"{spec}store: {url}/store\n")
+    env = {name: value for name, value in server.items() if not name.startswith("AWS_")}
+    env |= {**s3_server.environment(s3.port), "DISPLAY": "", "WAYLAND_DISPLAY": ""}
+
+    first, again = (run_spec(tmp_path / name, env=env) for name in ("here", "there"))
+    assert first.summary["outcome"] == "done", first.stderr
+    assert first.summary["rows"]["read"] == 336_776 and first.summary["metrics"]["auc"] > 0.75
+    assert again.summary["outcome"] == "unchanged" and list(again.statuses.values()) == ["cached"] * 7
+    for key in ("rejected", "transform", "dataset", "model", "published_model", "report", "log"):
+        assert again.summary[key].startswith(f"{url}/store/")
+    assert b"flights" in s3.get(again.summary["report"]) and s3.get(first.summary["log"])
+
+    there = tmp_path / "there"
+    assert shardmill(there, "report", "pipeline.yaml", env=env).stdout.strip() == again.summary["report"]
+    done = shardmill(there, "predict", "pipeline.yaml", f"{url}/2013-02.csv", "-o", "out.parquet", env=env)
+    assert done.returncode == 0, done.stderr
+    assert pq.read_metadata(there / "out.parquet").num_rows == 24_951
+    assert [path.name for path in (tmp_path / "here").iterdir()] == ["pipeline.yaml"]
+    for name in s3.sizes(f"{url}/store"):
+        if name.endswith((".log", ".html")) or (name.startswith("specs/") and name.endswith(".json")):
+            text = s3.get(f"{url}/store/{name}").decode()
+            assert not any(each in text for each in (s3_server.KEY, s3_server.SECRET, f"127.0.0.1:{s3.port}"))
