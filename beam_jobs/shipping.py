@@ -46,7 +46,8 @@ def _package() -> tuple[str, bytes]:
 
 def shipped(function: Callable[..., Any]) -> Callable[..., Any]:
     """`function`, in a form that unpickles without our package and installs it when first called."""
-    (digest, package), pickled, loaded = _package(), pickler.dumps(function), []
+    (digest, package), pickled = _package(), pickler.dumps(function)
+    loaded: list[Callable[..., Any]] = []
 
     # Pickled by value, so it may name only the standard library and Beam.
     def call(*arguments: Any) -> Any:

@@ -84,7 +84,7 @@ class _Graph:
 
     def _maker(self, value: Any) -> Any:
         """The last operation that changed the values, or None for an input or a constant."""
-        step = self._makers.get(id(value))
+        step: Any = self._makers.get(id(value))
         return self._maker(step.invars[0]) if _name(step) in _SHAPING else step
 
     def logits(self) -> Any:

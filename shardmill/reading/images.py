@@ -28,7 +28,8 @@ _RAW_FILE_ROWS = 32
 def image_folders(source: Source, partition: Partition) -> tuple[Path, ...]:
     """What a table's paths may be relative to: its own folder, and then the spec's."""
     location = partition.location
-    return (location.parent, source.folder) if isinstance(location, Path | ObjectPath) else (source.folder,)
+    beside: list[Any] = [location.parent] if isinstance(location, Path | ObjectPath) else []
+    return *beside, source.folder
 
 
 def in_decodable_parts(batches: Iterator[Batch], fields: Sequence[Field]) -> Iterator[Batch]:
