@@ -17,6 +17,7 @@ from shardmill._flows.planning import planning
 from shardmill import limits
 from shardmill.errors import DataError, SpecError
 from shardmill.features.image_decoding import decoder
+from shardmill.fingerprints import Fingerprints
 from shardmill.reading import images
 from shardmill.reading.cells import Habits
 from shardmill.reading.fields import Field
@@ -136,7 +137,7 @@ def test_too_many_pixels_are_rejected_from_the_header(monkeypatch):
 
 def planned(folder, source, features=PHOTO, **keys):
     spec = make_spec({"name": "t", "sources": [source], "features": features, **keys}, folder)
-    with planning(spec, Store(spec)) as plan:
+    with planning(spec, Store(spec), Fingerprints()) as plan:
         return plan.tasks
 
 
