@@ -105,11 +105,11 @@ class Spec(Section):
     report: ReportSpec = Field(default_factory=ReportSpec)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
-    _name: str = PrivateAttr(default="")
+    _name: str = PrivateAttr(default="pipeline.yaml")
 
     @property
     def file(self) -> Path:
-        return self._folder / (self._name or f"{self.name}.yaml")
+        return self._folder / self._name
 
     @property
     def folder(self) -> Path:
