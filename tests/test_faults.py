@@ -68,13 +68,12 @@ class Project:
     def started(self):
         with (self.folder / "stderr").open("w") as errors:
             process = subprocess.Popen(
-                [SHARDMILL, "run", "pipeline.yaml", "--json"],
+                # A job in a shell's background inherits an ignored SIGINT.
+                ["env", "--default-signal=INT", SHARDMILL, "run", "pipeline.yaml", "--json"],
                 cwd=self.folder,
                 env=self.env,
                 stdout=subprocess.PIPE,
                 stderr=errors,
-                # A job in a shell's background inherits an ignored SIGINT.
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
         try:
             yield process
