@@ -1,4 +1,7 @@
-"""Usage: python two_devices.py FOLDER. Trains on two logical devices, which only a new process can have."""
+"""Usage: python two_devices.py FOLDER [half]
+
+Trains on two logical devices, which only a new process can have.
+"""
 
 import json
 import sys
@@ -11,7 +14,7 @@ from recorded_models import spec_of, take_seen
 from shardmill.errors import ShardmillError
 
 
-def main(folder):
+def main(folder, half):
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_visible_devices([], "GPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -23,10 +26,11 @@ def main(folder):
             result = {"error": str(error)}
         return result | {"seen": take_seen(folder)}
 
-    results = {"whole": run("whole"), "failing": run("failing")}
-    results["half"] = run("normalized", precision="mixed_float16", lanes=1)
-    print(json.dumps(results))
+    if half:
+        print(json.dumps(run("normalized", precision="mixed_float16", lanes=1)))
+    else:
+        print(json.dumps([run("whole"), run("failing")]))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(Path(sys.argv[1]), "half" in sys.argv[2:])
