@@ -5,6 +5,7 @@ What is annotated as a `Path` in the store or of a source may be an `ObjectPath`
 
 import json
 import os
+import re
 import shutil
 import tempfile
 import uuid
@@ -42,7 +43,7 @@ def as_path(written: str | os.PathLike[str], folder: Path | None = None) -> Path
 
 def require_local(output: Path) -> Path:
     """For a command's argument. `Path` has already made a URL's `//` into `/`."""
-    if output.parts and output.parts[0] in ("s3:", "gs:"):
+    if re.match(r"[A-Za-z]\w+:/", str(output)):
         raise SpecError("This output must be on a local disk. Write it there, and then upload it.")
     return output
 
@@ -101,7 +102,7 @@ def atomically(path: Path, last: str | None = None) -> Iterator[Path]:
             for names in (files.keys() - {last}, files.keys() & {last}):
                 in_parallel(lambda name: _upload(files[name], path / name), names)
         return
-    path.parent.mkdir(parents=True, exist_ok=True)
+    require_local(path).parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
     try:
         yield scratch
@@ -130,8 +131,8 @@ def local_copy(path: Path) -> Iterator[Path]:
         return
     with _temporary(path) as local:
         files = {"": path.pin(entry)} if (entry := path.head()) else files_in(path) or {"": path}
-        # A key may hold `..`, which on a disk would lead out of the folder.
-        names = [name for name in files if ".." not in name.split("/")]
+        # A key may hold `..` or `//`, which on a disk would lead out of the folder.
+        names = [name for name in files if ".." not in name.split("/") and not name.startswith("/")]
         in_parallel(lambda name: files[name].download(local / name), names)
         yield local
 

@@ -1,5 +1,6 @@
 """Paths, errors and leases, against a real S3 server."""
 
+import gzip
 import os
 import pickle
 import subprocess
@@ -7,6 +8,8 @@ import sys
 import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import pytest
@@ -16,6 +19,7 @@ from shardmill.errors import ShardmillError, SpecError, TransientError
 from shardmill.files import as_path, atomically, describe_file, local_copy, read_json, remove, write_json
 from shardmill.locks import holding
 from shardmill.objects import lease
+from shardmill.objects.services import S3
 from shardmill.spec.load import make_spec
 from shardmill.store import Store
 
@@ -54,6 +58,18 @@ def test_a_url_never_passes_for_a_local_path():
     assert str(pickle.loads(pickle.dumps(path))) == "s3://mill/a/c.csv"
     with pytest.raises(TypeError):
         os.fspath(path)
+
+
+def test_no_folder_is_made_for_a_url_that_pathlib_has_mangled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SpecError, match="two slashes"):
+        as_path(Path("s3://mill/a"))
+    with pytest.raises(SpecError, match="two slashes"):
+        make_spec({**SPEC, "store": "s3:/mill/store"}, tmp_path)
+    for url in ("s3://mill/pipeline.yaml", "s3a://mill/pipeline.yaml"):
+        with pytest.raises(SpecError, match="must be on a local disk"):
+            write_json(Path(url), 1)
+    assert not list(tmp_path.iterdir())
 
 
 def test_local_work_loads_no_object_store_library():
@@ -121,6 +137,49 @@ def test_a_missing_bucket_and_wrong_keys_are_named(s3, tmp_path, monkeypatch):
     assert not caught.value.transient and KEY not in shown and SECRET not in shown
 
 
+def test_a_missing_file_of_this_machine_is_not_a_missing_object(s3, tmp_path, monkeypatch):
+    path = as_path(s3.new_folder()) / "a.json"
+    s3.put(path, b"7")
+    (tmp_path / "config").write_text(f"[default]\ncredential_process = {tmp_path}/absent\n")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.delenv(name)
+    with pytest.raises(ShardmillError, match="absent on this machine"):
+        read_json(path)
+
+
+def test_an_upload_that_the_service_has_forgotten_starts_again(s3, tmp_path):
+    path, aborted = as_path(s3.new_folder()) / "big", []
+
+    def abort_once(line):
+        if line.startswith("POST") and "uploadId=" in line and not aborted:
+            aborted.append(unquote(line.partition("uploadId=")[2]))
+            s3.client.abort_multipart_upload(Bucket="mill", Key="/".join(path.parts[1:]), UploadId=aborted[0])
+
+    s3.proxy.fault = abort_once
+    (tmp_path / "big").write_bytes(bytes(32 * 2**20))
+    path.upload(tmp_path / "big")
+    assert aborted and s3.sizes(path.parent) == {"big": 32 * 2**20}
+
+
+def test_an_answer_that_ignores_the_range_is_refused(s3, monkeypatch):
+    path = as_path(s3.new_folder()) / "t.csv"
+    s3.put(path, gzip.compress(b"1\n" * 1000))
+    monkeypatch.setattr(S3, "read", lambda *_: b"1\n" * 1000)  # as a service that unzips it does
+    with pytest.raises(ShardmillError, match="Content-Encoding"), path.open("rb") as file:
+        file.read(10**6)
+
+
+def test_a_download_stays_in_its_folder(s3, tmp_path, monkeypatch):
+    folder = as_path(s3.new_folder())
+    s3.put(folder / "a", b"")
+    # SeaweedFS tidies such keys, and Amazon keeps them.
+    listed = dict.fromkeys(["a", f"{tmp_path}/out", "../out"], (folder / "a").entry())
+    monkeypatch.setattr(type(folder), "listing", lambda _: listed)
+    with local_copy(folder) as local:
+        assert list(local.parent.rglob("*")) == [local, local / "a"] and not list(tmp_path.iterdir())
+
+
 @pytest.fixture
 def lock(s3, monkeypatch):
     monkeypatch.setattr(lease, "LEASE_SECONDS", 2.0)
@@ -158,7 +217,27 @@ def test_a_silent_holder_loses_its_lease_and_writes_no_more(lock, s3):
                 assert ticket not in s3.sizes(f"{lock}.leases")
         with pytest.raises(ShardmillError, match="another has taken it"):
             write_json(lock.with_name("late"), 1)
+        with pytest.raises(ShardmillError, match="another has taken it"):
+            lease.check_leases()
+    lease.check_leases()
     assert s3.sizes(lock.parent) == {}
+
+
+def test_a_silent_sharer_loses_its_lease_only_to_one_that_it_keeps_out(lock, s3, monkeypatch):
+    monkeypatch.setattr(lease, "LEASE_SECONDS", -1.0)  # every ticket has lapsed
+    silent = lease._Lease(lock, shared=True)
+    assert silent.take() and lease._Lease(lock, shared=True).take() and silent.ticket.is_file()
+    assert lease._Lease(lock, shared=False).take() and not silent.ticket.is_file()
+
+
+def test_gcsfs_has_its_own_error_for_a_stale_conditional_write(lock, monkeypatch):
+    from gcsfs.retry import GenerationMismatchError
+
+    def refuse(_, name, __, version):
+        raise GenerationMismatchError(name, version)
+
+    monkeypatch.setattr(S3, "replace", refuse)
+    assert not lease._replace(lock, b"", "1")
 
 
 def test_the_service_refuses_a_stale_conditional_write(lock, s3):

@@ -20,6 +20,7 @@ from shardmill.objects.requests import Superseded, send
 LEASE_SECONDS = 30.0
 _RENEWALS_PER_LEASE = 6
 _VERSION = 1
+_HELD: list["_Lease"] = []
 
 
 @contextmanager
@@ -37,6 +38,12 @@ def leased(path: ObjectPath, shared: bool, on_busy: Callable[[], None]) -> Itera
     finally:
         with suppress(ShardmillError):  # then it lapses
             _delete(lease.ticket)
+
+
+def check_leases() -> None:
+    """Raise if one is known to be lost. For waiting on a child process, whose writes pass no guard."""
+    for lease in list(_HELD):
+        lease.raise_if_lost()
 
 
 class _Lease:
@@ -58,10 +65,12 @@ class _Lease:
             return False
         self._version = own.version
         for name, entry in tickets.items():
+            if self._shared and name.startswith("shared"):  # lapsed or not, it is not in the way
+                continue
             other, lapsed = self._folder / name, own.written - entry.written > LEASE_SECONDS
             if lapsed and _replace(other, _content(None), entry.version):
                 _delete(other)
-            elif not (self._shared and name.startswith("shared")):
+            else:
                 _delete(self.ticket)
                 return False
         return True
@@ -77,9 +86,11 @@ class _Lease:
 
         threading.Thread(target=keep, name="shardmill-lease", daemon=True).start()
         WRITE_GUARDS.append(self._check)
+        _HELD.append(self)
         try:
             yield
         finally:
+            _HELD.remove(self)
             WRITE_GUARDS.remove(self._check)
             ended.set()
 
@@ -107,6 +118,9 @@ class _Lease:
     def _check(self) -> None:
         if time.time() - self._renewed > LEASE_SECONDS / 2:
             self._renew()
+        self.raise_if_lost()
+
+    def raise_if_lost(self) -> None:
         if self._is_lost:
             raise ShardmillError(
                 f"This process could not renew its lock on {self._path} in time, and another has taken it. "

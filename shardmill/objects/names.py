@@ -10,7 +10,8 @@ from shardmill.objects.services import Entry
 
 
 def is_url(text: str) -> bool:
-    return "://" in text
+    """Also one that lacks a slash, which would otherwise name a local folder `s3:`."""
+    return "://" in text or text.startswith(("s3:", "gs:"))
 
 
 def check_url(text: str) -> str:
@@ -18,6 +19,8 @@ def check_url(text: str) -> str:
     if is_url(text):
         scheme, _, rest = text.partition("://")
         bucket = rest.partition("/")[0]
+        if scheme.startswith(("s3:", "gs:")):
+            raise ValueError(f"write {scheme[:2]}://BUCKET/PATH with two slashes, as text and not as a Path")
         if scheme not in ("s3", "gs"):
             raise ValueError("a URL must start with s3:// or gs://; other data must be on a mounted disk")
         if re.search("[:@]", bucket) or re.search(
@@ -57,6 +60,9 @@ class ObjectName:
             elif part not in ("", "."):
                 parts.append(part)
         return type(self)(self.scheme, tuple(parts))
+
+    def joinpath(self, *names: str) -> Self:
+        return self / "/".join(names)
 
     @property
     def location(self) -> str:

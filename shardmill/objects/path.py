@@ -1,5 +1,6 @@
 """An object, or the prefix that stands for a folder, with the part of `pathlib.Path` that Shardmill uses."""
 
+import bisect
 import errno
 import io
 import os
@@ -12,7 +13,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import IO, Any, Self
 
-from shardmill.errors import changed_while_read
+from shardmill.errors import ShardmillError, changed_while_read
 from shardmill.limits import MIB
 from shardmill.objects.names import ObjectName
 from shardmill.objects.patterns import fixed_prefix, matching_depths
@@ -51,11 +52,11 @@ class ObjectPath(ObjectName):
 
         def request(to: S3 | Gcs) -> dict[str, Entry]:
             found = to.files.find((self / inner).location, prefix=start, detail=True)
+            names = sorted(name for name in found if found[name]["type"] == "file" and name.startswith(base))
             return {
-                name.removeprefix(base): to.entry(info)
-                for name, info in sorted(found.items())
-                # Consoles and Hadoop write empty objects to stand for folders.
-                if info["type"] == "file" and name.startswith(base) and not name.endswith(("/", "_$folder$"))
+                name.removeprefix(base): to.entry(found[name])
+                for name in names
+                if not _stands_for_folder(name, found[name]["size"], names)
             }
 
         return send(str(self), request)
@@ -96,7 +97,7 @@ class ObjectPath(ObjectName):
         """Fewer bytes where the object ends sooner."""
         version = self.pinned.version if self.pinned else None
         try:
-            return send(str(self), lambda to: to.read(self.location, span, version))
+            return self._as_asked(span, send(str(self), lambda to: to.read(self.location, span, version)))
         except PastTheEnd:
             if not self.pinned:
                 return b""
@@ -104,6 +105,15 @@ class ObjectPath(ObjectName):
             if not self.pinned:
                 raise
         raise changed_while_read(str(self))
+
+    def _as_asked(self, span: range | None, content: bytes) -> bytes:
+        """Google's service ignores the range of an object that it unzips on the way."""
+        if span and self.pinned and len(content) != len(range(self.pinned.size)[span.start : span.stop]):
+            raise ShardmillError(
+                f"{self}: the object store did not send the bytes that were asked for. If the object has "
+                "`Content-Encoding: gzip`, upload it without, under a name that ends in .gz."
+            )
+        return content
 
     def read_bytes(self) -> bytes:
         return self.read_range(None)
@@ -158,3 +168,13 @@ class ObjectPath(ObjectName):
 
     def mkdir(self, parents: bool = False, exist_ok: bool = False) -> None:
         """There is nothing to make."""
+
+
+def _stands_for_folder(name: str, size: int, sorted_names: list[str]) -> bool:
+    """Consoles and Hadoop mark a folder by a suffix, and other tools by an empty object of its very name."""
+    if name.endswith(("/", "_$folder$")):
+        return True
+    if size:
+        return False
+    after = bisect.bisect_left(sorted_names, f"{name}/")
+    return after < len(sorted_names) and sorted_names[after].startswith(f"{name}/")

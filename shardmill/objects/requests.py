@@ -23,7 +23,11 @@ _LOST = {
     *("ConnectionError", "TimeoutError", "HTTPClientError", "ClientConnectionError", "ClientPayloadError"),
     *("IncompleteReadError", "ResponseParserError", "ProxyError", "TransportError"),
 }
-_UNSIGNED = {"NoCredentialsError", "PartialCredentialsError", "ProfileNotFound", "GoogleAuthError"}
+_UNSIGNED = {
+    *("NoCredentialsError", "PartialCredentialsError", "CredentialRetrievalError", "ProfileNotFound"),
+    *("SSOError", "TokenRetrievalError", "GoogleAuthError"),
+}
+_STALE = {"FileExistsError", "GenerationMismatchError"}  # gcsfs's two forms of status 412
 _CREDENTIALS = {
     "s3": "the standard AWS environment (AWS_ACCESS_KEY_ID, AWS_PROFILE, AWS_ENDPOINT_URL and so on)",
     "gs": "Google's application default credentials",
@@ -62,9 +66,13 @@ def _explained(url: str, error: Exception) -> Exception:
         return SpecError(
             f"{url}: there is no bucket {bucket!r}. Create it, or check its name and the endpoint."
         )
+    if isinstance(error, OSError) and error.filename:  # such as a token file: not the object's fault
+        return ShardmillError(f"{url}: cannot use {error.filename} on this machine: {error.strerror}.")
+    if code == "NoSuchUpload":  # as when the answer to an upload's last request is lost
+        return TransientError(f"{url}: the upload was broken off ({code}).")
     if status == 404 or isinstance(error, FileNotFoundError):
         return FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), url)
-    if status == 412 or (not status and isinstance(error, FileExistsError)):
+    if status == 412 or (not status and kinds & _STALE):
         return Superseded(url)
     if status == 416:
         return PastTheEnd(url)
