@@ -1,9 +1,11 @@
 """Sources on S3 read as the same files do from a disk."""
 
 import bz2
+import errno
 import gzip
 import io
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -18,9 +20,10 @@ from test_source_contract import FEATURES, KINDS, TABLE, as_text, opened, write_
 import shardmill
 from shardmill.dataset.records import frame
 from shardmill.errors import DataError, SpecError, TransientError
-from shardmill.fingerprints import Fingerprints
+from shardmill.fingerprints import Fingerprints, StampsOnly
 from shardmill.objects import ranged
-from shardmill.sources.paths import find_files
+from shardmill.objects.services import service
+from shardmill.sources.paths import find_files, table_files
 
 
 def write_jsonl(table, folder):
@@ -101,6 +104,53 @@ def test_patterns_name_the_same_files_as_on_a_disk(s3, tmp_path):
         find_files(f"{url}/d/a.cvs", tmp_path)
     with pytest.raises(SpecError, match="no bucket 'absent'"):
         find_files("s3://absent/*.csv", tmp_path)
+
+
+def test_an_empty_object_with_a_folders_name_is_no_file(s3, tmp_path, monkeypatch):
+    url, to = s3.new_folder(), service("s3")
+    for name, content in {"d~": b"", "d/k=1~": b"", "d/k=1.csv": b"", "d/k=1/a.csv": b"id\n7\n"}.items():
+        s3.put(f"{url}/{name}", content)
+    # Unlike Amazon, SeaweedFS cannot hold an object and a folder of one name, so the `~` is hidden here.
+    find, head = to.files.find, to.head
+    monkeypatch.setattr(to, "head", lambda name: head(name + "~" * name.endswith("/d")))
+    monkeypatch.setattr(
+        to.files,
+        "find",
+        lambda *where, **how: {name.rstrip("~"): info for name, info in find(*where, **how).items()},
+    )
+    for pattern in ("d/", "d/*"):
+        assert [each.name for each in find_files(f"{url}/{pattern}", tmp_path)] == ["a.csv", "k=1.csv"]
+    assert [each.name for each in find_files(f"{url}/d/k=1.csv", tmp_path)] == ["k=1.csv"]
+
+
+def test_only_notes_are_taken_for_notes(s3, tmp_path):
+    tables = ["license-2024.csv", "licensed.txt", "readmes.csv", "unlicensed.txt"]
+    for name in ["README", "readme_first.txt", "LICENSE-MIT", "License.md", *tables]:
+        saved(tmp_path, "x", name)
+    for pattern in (".", s3.upload(tmp_path, s3.new_folder())):
+        assert [each.name for each in table_files(pattern, tmp_path)] == tables
+
+
+def test_a_folder_that_cannot_be_listed_is_not_passed_over(tmp_path, monkeypatch):
+    for name in ("open/a.csv", "shut/b.csv"):
+        saved(tmp_path, "x", name)
+
+    def scandir(path, real=os.scandir):  # no permission would keep root out
+        if str(path).endswith("shut"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real(path)
+
+    monkeypatch.setattr(os, "scandir", scandir)
+    with pytest.raises(DataError, match="shut: Permission denied"):
+        find_files(".", tmp_path)
+
+
+def test_files_that_are_listed_without_a_fingerprint_each_have_their_own_columns(s3, tmp_path):
+    for name, text in {"a": "", "b": '{"x": 1}', "c": '{"y": 2}'}.items():
+        saved(tmp_path, text, f"{name}.jsonl")
+    for path in (str(tmp_path), s3.upload(tmp_path, s3.new_folder())):
+        source = opened({"path": path})
+        assert [source.schema(each).names for each in source.partitions(StampsOnly())] == [[], ["x"], ["y"]]
 
 
 def test_over_a_thousand_objects_are_fingerprinted_from_their_listing(s3):

@@ -12,13 +12,13 @@ import pyarrow as pa
 import xxhash
 
 from shardmill import limits
-from shardmill.errors import DataError, SpecError, listing
+from shardmill.errors import SpecError, listing
 from shardmill.files import as_path, for_each, hash_json
 from shardmill.fingerprints import Fingerprints
 from shardmill.objects.path import ObjectPath
 from shardmill.sources.base import PIECE_BYTES, Batch, Partition, Reject, Source, plain_name
 from shardmill.sources.object_paths import find_objects, nothing_at
-from shardmill.sources.paths import FORMATS, display_name
+from shardmill.sources.paths import FORMATS, display_name, refuse_unlisted
 
 _SCHEMA = pa.schema([("image", pa.large_binary()), ("path", pa.string()), ("label", pa.string())])
 # The formats that cannot be decoded are listed too, so that such files are rejected and not overlooked.
@@ -123,13 +123,9 @@ def _is_clutter(folder_name: str) -> bool:
 
 
 def _files_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder, onerror=_refuse_unlisted, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=refuse_unlisted, followlinks=True):
         folders[:] = [name for name in folders if not _is_clutter(name)]
         yield from (Path(parent, name) for name in names)
-
-
-def _refuse_unlisted(error: OSError) -> None:
-    raise DataError(f"Cannot read {error.filename}: {error.strerror}.")
 
 
 def _class_of(name: str) -> str | None:

@@ -12,7 +12,8 @@ Counts = Callable[[Sequence[str]], bool]
 
 def find_objects(url: ObjectPath, counts: Counts) -> tuple[ObjectPath, dict[str, ObjectPath]]:
     """The folder before any wildcard, and the objects by their names in it, pinned to their versions."""
-    if entry := url.head():
+    # An empty object may only stand for the folder of its name.
+    if (entry := url.head()) and (entry.size or not url.listing()):
         return url.parent, {url.name: url.pin(entry)}
     if listed := url.listing():
         # A folder that is named outright counts, whatever it is called.

@@ -35,7 +35,8 @@ class OpenSchemaSource(FileSource):
 
     def schema(self, partition: Partition) -> pa.Schema:
         """The columns of the first rows, read on until all that are in use have appeared."""
-        key = (partition.fingerprint, self.spec.model_dump_json(), self.wanted)
+        # With the stamps, because `init` and `predict` list files without a fingerprint.
+        key = (partition.fingerprint, *partition.stamps.items(), self.spec.model_dump_json(), self.wanted)
         if (schema := _schemas.get(key)) is None:
             if len(_schemas) >= _SCHEMAS_KEPT:
                 _schemas.clear()

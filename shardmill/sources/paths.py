@@ -39,6 +39,7 @@ FORMATS = {
 _DECOMPRESSORS: dict[str, Any] = {".gz": gzip.open, ".bz2": bz2.open, ".xz": lzma.open}
 # As TFX, Beam and TensorFlow Datasets name their shards: `data_tfrecord-00000-of-00002.gz`.
 _TFRECORD_NAME = re.compile(r"(?:^|[._-])tfrec(?:ords?)?(?:[-_.]\d+(?:-of-\d+)?)?$", re.IGNORECASE)
+_NOTE_NAME = re.compile(r"readme|license\b", re.IGNORECASE)
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
@@ -59,9 +60,14 @@ def is_hidden(name: str) -> bool:
 
 
 def files_under(folder: Path) -> Iterator[Path]:
-    for parent, folders, names in os.walk(folder, followlinks=True):
+    for parent, folders, names in os.walk(folder, onerror=refuse_unlisted, followlinks=True):
         folders[:] = [name for name in folders if not is_hidden(name)]
         yield from (Path(parent, name) for name in names if not is_hidden(name))
+
+
+def refuse_unlisted(error: OSError) -> None:
+    """`os.walk` would pass over a folder that it cannot list."""
+    raise DataError(f"Cannot read {error.filename}: {error.strerror}.")
 
 
 def find_files(pattern: str, folder: Path) -> list[Path]:
@@ -145,4 +151,4 @@ class FileSource(Source):
 def table_files(pattern: str, folder: Path) -> list[Path]:
     """`find_files`, less the notes that people keep beside their data."""
     files = find_files(pattern, folder)
-    return [path for path in files if not path.name.lower().startswith(("readme", "license"))] or files
+    return [path for path in files if not _NOTE_NAME.match(path.name) or format_of(path)] or files
