@@ -1,5 +1,7 @@
 """A dataset on S3 gives the batches that it gives from a disk."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from test_dataset import joined, numbered, row_numbers
@@ -7,6 +9,8 @@ from test_dataset import joined, numbered, row_numbers
 import shardmill
 from shardmill import Dataset, ShardmillError
 from shardmill.dataset import fetching, order
+from shardmill.dataset.local_cache import LocalCache
+from shardmill.dataset.shards import Shard
 from shardmill.errors import SpecError, TransientError
 from shardmill.numpy_export import export_numpy
 
@@ -47,6 +51,11 @@ def test_numpy_takes_a_url_to_read_and_refuses_one_to_write(uploaded, tmp_path):
     assert np.load(tmp_path / "out/row.npy").tolist() == list(range(ROWS))
     with pytest.raises(SpecError, match="must be on a local disk"):
         export_numpy(url, type(tmp_path)("s3://mill/out"), "train", {})
+
+
+def test_a_spec_is_not_opened_from_a_url(s3):
+    with pytest.raises(SpecError, match="spec file must be on a local disk"):
+        Dataset.open(f"{s3.new_folder()}/pipeline.yaml")
 
 
 def test_connections_that_drop_mid_read_lose_no_row(uploaded, s3):
@@ -93,6 +102,18 @@ def test_the_cache_spares_reads_and_keeps_to_its_size(uploaded, s3, tmp_path, mo
     assert 0 < sum(path.stat().st_size for path in cached()) <= limit
     cached()[0].write_bytes(b"spoilt")
     assert [shards_fetched(second), shards_fetched(second)] == [2, 1]
+    monkeypatch.setenv("SHARDMILL_CACHE_SIZE", str(limit // 2))
+    assert shards_fetched(second) == 2 and len(cached()) == 1
     monkeypatch.setenv("SHARDMILL_CACHE_SIZE", "lots")
     with pytest.raises(SpecError, match="SHARDMILL_CACHE_SIZE must be a size"):
         first.batches()
+
+
+def test_the_cache_looks_at_each_file_once_and_keeps_the_other_splits(tmp_path, monkeypatch):
+    shards = [Shard(path="", index="", rows=1, bytes=10, xxh3_128=str(n)) for n in range(60)]
+    LocalCache(tmp_path, 500, shards[:10], shards).write(shards[0], 3, b"kept")
+    looks, stat = [], Path.stat
+    monkeypatch.setattr(Path, "stat", lambda path, **more: looks.append(path) or stat(path, **more))
+    cache = LocalCache(tmp_path, 500, shards[10:], shards)
+    assert sum(bool(cache.read(shard, 0, 10)) for shard in shards[10:]) == 40 and len(looks) < 20
+    assert LocalCache(tmp_path, 500, shards[:10], shards).read(shards[0], 3, 4) == b"kept"

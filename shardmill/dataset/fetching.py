@@ -37,7 +37,7 @@ class Fetcher:
     def __init__(self, folder: Path, shards: Sequence[Shard], all_shards: Sequence[Shard]) -> None:
         self._paths, self._shards = [folder / shard.path for shard in shards], shards
         self._is_remote = isinstance(folder, ObjectPath)
-        self._cache = LocalCache.from_environment(all_shards) if self._is_remote else None
+        self._cache = LocalCache.from_environment(shards, all_shards) if self._is_remote else None
 
     def fetch(self, blocks: Sequence[Block]) -> Iterator[tuple[Block, bytes]]:
         return self._from_objects(blocks) if self._is_remote else self._from_disk(blocks)

@@ -6,7 +6,6 @@ block's checksum anyway, so a hole or a torn write is just a miss, and processes
 
 import fcntl
 import os
-import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -23,69 +22,65 @@ SETTING = "SHARDMILL_CACHE_SIZE"
 class LocalCache:
     """A dataset never evicts its own shards: an epoch reads each block once, so that would gain nothing."""
 
-    def __init__(self, folder: Path, limit: int, shards: Sequence[Shard]) -> None:
-        self._folder, self._limit = folder, limit
-        self._own = set(map(_file_name, shards))
-        self._places: dict[str, Path | None] = {}
-        self._admitting = threading.Lock()
+    def __init__(
+        self, folder: Path, limit: int, shards: Sequence[Shard], all_shards: Sequence[Shard]
+    ) -> None:
+        """`shards` are the ones to be read, among the dataset's `all_shards`."""
+        try:
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with (folder / "lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                self._places = _admit(folder, limit, shards, all_shards)
+        except OSError as error:
+            raise SpecError(
+                f"{SETTING}: cannot use {folder}: {error.strerror}. Set XDG_CACHE_HOME."
+            ) from None
 
     @classmethod
-    def from_environment(cls, shards: Sequence[Shard]) -> "LocalCache | None":
+    def from_environment(cls, shards: Sequence[Shard], all_shards: Sequence[Shard]) -> "LocalCache | None":
         written = os.environ.get(SETTING) or "0"
         try:
             limit = TypeAdapter(ByteSize).validate_python(written)
         except ValidationError:
             raise SpecError(f"{SETTING} must be a size such as 20GiB, not {shown(written)}.") from None
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
-        return cls(home / "shardmill" / "shards", limit, shards) if limit else None
+        return cls(home / "shardmill" / "shards", limit, shards, all_shards) if limit else None
 
     def read(self, shard: Shard, offset: int, size: int) -> bytes:
         """Unchecked."""
-        if path := self._place(shard):
+        if path := self._places.get(shard.xxh3_128):
             with suppress(OSError), path.open("rb", buffering=0) as file:
                 return os.pread(file.fileno(), size, offset)
         return b""
 
     def write(self, shard: Shard, offset: int, content: bytes) -> None:
-        if path := self._place(shard):
+        if path := self._places.get(shard.xxh3_128):
             # The disk may be full, or another process may have evicted the file.
             with suppress(OSError), path.open("r+b", buffering=0) as file:
                 os.pwrite(file.fileno(), content, offset)
 
-    def _place(self, shard: Shard) -> Path | None:
-        with self._admitting:
-            if shard.xxh3_128 not in self._places:
-                try:
-                    self._places[shard.xxh3_128] = self._admit(shard)
-                except OSError as error:
-                    raise SpecError(
-                        f"{SETTING}: cannot use {self._folder}: {error.strerror}. Set XDG_CACHE_HOME."
-                    ) from None
-            return self._places[shard.xxh3_128]
 
-    def _admit(self, shard: Shard) -> Path | None:
-        """Set the shard's whole size aside, evicting those of other datasets that were used longest ago."""
-        path = self._folder / _file_name(shard)
-        self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with (self._folder / "lock").open("a") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            held = {each: each.stat() for each in self._folder.glob("*.shard") if each != path}
-            others = sorted(
-                (each for each in held if each.name not in self._own), key=lambda each: held[each].st_mtime
-            )
-            excess = sum(each.st_size for each in held.values()) + shard.bytes - self._limit
-            fits = excess <= sum(held[each].st_size for each in others)
-            if not fits:  # the limit may have been lowered, so the rest must still come under it
-                path.unlink(missing_ok=True)
-                excess -= shard.bytes
-            while excess > 0 and others:
-                excess -= held[others[0]].st_size
-                others.pop(0).unlink()
-            if not fits:
-                return None
+def _admit(folder: Path, limit: int, shards: Sequence[Shard], all_shards: Sequence[Shard]) -> dict[str, Path]:
+    """Set aside the whole size of each shard that fits. All at once, since that looks at every file."""
+    held = {path.name: path.stat() for path in folder.glob("*.shard")}
+    wanted, own = {_file_name(shard): shard for shard in shards}, set(map(_file_name, all_shards))
+    room = limit - sum(held[name].st_size for name in held.keys() & (own - wanted.keys()))
+    places = {}
+    for name in sorted(wanted, key=lambda name: name not in held):
+        if wanted[name].bytes <= room:
+            room -= wanted[name].bytes
+            places[wanted[name].xxh3_128] = folder / name
+        elif name in held:  # the limit has been lowered
+            (folder / name).unlink()
+    # Other datasets' shards share what is left, and those used longest ago go.
+    for name in sorted(held.keys() - own, key=lambda name: -held[name].st_mtime):
+        if (room := room - held[name].st_size) < 0:
+            (folder / name).unlink()
+    for shard in wanted.values():
+        if path := places.get(shard.xxh3_128):
             path.touch()
             os.truncate(path, shard.bytes)
-        return path
+    return places
 
 
 def _file_name(shard: Shard) -> str:

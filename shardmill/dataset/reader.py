@@ -11,7 +11,7 @@ from shardmill.dataset import pooled
 from shardmill.dataset.columns import Column
 from shardmill.dataset.shards import Manifest
 from shardmill.dataset.stream import Request, SplitStream
-from shardmill.errors import ShardmillError, suggest
+from shardmill.errors import ShardmillError, SpecError, suggest
 from shardmill.files import as_path
 from shardmill.spec.load import load_spec
 from shardmill.store import Store
@@ -28,6 +28,8 @@ class Dataset:
     def open(cls, path: str | os.PathLike[str]) -> "Dataset":
         """Open a dataset folder, which may be an `s3://` or `gs://` URL, or a spec file's latest dataset."""
         location = as_path(path).absolute()
+        if not isinstance(location, Path) and location.suffix.lower() in (".yaml", ".yml"):
+            raise SpecError(f"A spec file must be on a local disk. Download {location} first.")
         if not isinstance(location, Path) or not location.is_file():
             return cls(location)
         folder = Store(load_spec(location)).latest("materialize")
