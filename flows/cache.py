@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from shardmill import progress, user_code
+from shardmill.errors import TransientError
 from shardmill.files import for_each, write_json
 from shardmill.locks import holding
 from shardmill.spec.pipeline import Spec
@@ -38,6 +39,12 @@ def usable(spec: Spec, slots: Sequence[Slot]) -> list[Artifact | None]:
         return None if artifact is None or spoilage(spec, slot, artifact, listed) else artifact
 
     return for_each(kind, look, slots)
+
+
+def _finished(slot: Slot) -> Artifact:
+    if (artifact := slot.find()) is None:
+        raise TransientError(f"{slot.folder} was just made, and is gone. Something else removed it.")
+    return artifact
 
 
 class Cache:
@@ -73,7 +80,8 @@ class Cache:
                 self._cleared.add(kind)
                 if missing:
                     make(missing)
-            found.update(zip((slot.key for slot in lacking), for_each(root, Slot.find, lacking), strict=True))
+                made = for_each(root, _finished, lacking)
+            found.update(zip((slot.key for slot in lacking), made, strict=True))
         return [artifact for slot in slots if (artifact := found[slot.key])], missing
 
     def _prepare(self, slot: Slot, force: bool) -> bool:

@@ -107,7 +107,8 @@ def _own_files(folder: Path) -> list[Path]:
         return [files[name] for name in (RECORD, *artifact.record["files"]) if name in files]
     # Unfinished work has no list of files. It is known by the names that the stages give them.
     ours = (
-        r"\d{5}[.-].*|(train|eval|test)-\d{5}\..*|\..*\.partial|(user_code|fitted|details|histograms)\.json"
+        r"\d{5}[.-].*|(train|eval|test)-\d{5}\..*|\..*\.partial|rejected\.jsonl|model\.keras|variables\.npz"
+        r"|(user_code|fitted|details|histograms|manifest|snapshot)\.json|merged\.profile"
     )
     parts = ("checkpoints", "tensorboard", "vocabularies", "transform", "model", "train", "eval", "test")
     return [

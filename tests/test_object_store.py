@@ -1,5 +1,6 @@
 """A store on S3, through every stage and command."""
 
+import json
 import runpy
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from building import build
 from commands import run_spec, shardmill, write_part
 from nights import night
 from shardmill._flows import upkeep
+from shardmill._flows.cache import Cache
 from shardmill._flows.publishing import Published
 from shardmill._flows.rollback import roll_back
 from shardmill._flows.status import status
@@ -118,6 +120,40 @@ def test_two_nights_a_rollback_and_upkeep(shop, s3, tmp_path):
     )
     assert not s3.sizes(first.summary["training"]) and "match their checksums" in upkeep.verify(first.spec)
     assert night(tmp_path, shop).ran == []
+
+
+def test_training_is_launched_and_runs_alone(shop, s3, tmp_path):
+    shop["sources"][0]["path"] += "/0.csv"
+    launched = build(tmp_path, {**shop, "train": {**shop["train"], "launch": ["env"]}}, "train")
+    assert launched.results["train"].ran and "variables.npz" in s3.sizes(launched.summary["training"])
+    assert not s3.sizes(launched.store.scratch)
+
+    (tmp_path / "pipeline.yaml").write_text(json.dumps({"name": "test", **shop}))
+    done = shardmill(tmp_path, "train", "pipeline.yaml", "--json")
+    summary = json.loads(done.stdout)
+    assert (summary["outcome"], summary["training"]) == ("unchanged", launched.summary["training"])
+    assert [f"{launched.store.home}/logs/{name}" for name in s3.sizes(launched.store.home / "logs")] == [
+        summary["log"]
+    ]
+
+
+def test_an_artifact_that_vanishes_is_not_left_out(shop, tmp_path):
+    spec = make_spec({"name": "test", **shop}, tmp_path)
+    slots = [Store(spec).slot("shards", {"part": part}) for part in range(2)]
+    with pytest.raises(TransientError, match=slots[1].key):
+        Cache(spec, Store(spec)).ensure(slots, lambda _: slots[0].commit({}), force=False)
+
+
+def test_gc_finishes_what_a_killed_gc_began(s3):
+    fixture = Path(__file__).parent / "fixtures" / "store-1"
+    url = s3.upload(fixture / "store", s3.new_folder())
+    for name in s3.sizes(url):
+        if name.endswith(("/artifact.json", "/latest.json")) or "/runs/" in name:
+            s3.delete(f"{url}/{name}")
+    for name in ("snapshot.json", "merged.profile"):
+        s3.put(f"{url}/validate/{'0' * 32}/{name}", b"")
+    upkeep.collect_garbage(load_spec(fixture / "pipeline.yaml", {"store": url}), keep=1, dry_run=False)
+    assert [name for name in s3.sizes(url) if not name.startswith("specs/")] == ["store.json"]
 
 
 def test_a_version_that_is_half_uploaded_is_not_live(shop, s3, tmp_path):
