@@ -1,5 +1,7 @@
 """Before any step, a warm model answers as the published one does, although the transform has moved."""
 
+import functools
+
 import keras
 import numpy as np
 import pytest
@@ -198,6 +200,54 @@ def test_a_cnn_keeps_its_layers_up_to_the_first_that_differs(tmp_path, hidden, f
     assert len(carrier.fresh) == fresh and len(carried) == len(new.weights) - 2 * fresh
     for place, values in carried.items():
         np.testing.assert_array_equal(values, old.variables[place].numpy())
+
+
+SOURCELESS = {"keras": keras, "__name__": "sourceless"}
+exec(
+    """
+class Scaled(keras.Layer):
+    def __init__(self, factor):
+        super().__init__()
+        self.factor = factor
+
+    def call(self, values):
+        return values * self.factor
+""",
+    SOURCELESS,
+)
+
+
+def times(values, factor):
+    return values * factor
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        SOURCELESS["Scaled"],
+        lambda n: keras.layers.Lambda(functools.partial(times, factor=n)),
+        lambda n: keras.layers.Lambda(times, arguments={"factor": n}),
+        lambda n: keras.layers.Lambda(lambda values: values * n),
+        lambda n: keras.layers.Lambda({1: keras.ops.square, 2: keras.ops.abs}[n]),
+        lambda n: keras.layers.TimeDistributed(keras.layers.Dense(2, {1: "relu", 2: "tanh"}[n])),
+    ],
+    ids=["no source", "partial", "arguments", "closure", "stock function", "wrapped layer"],
+)
+def test_a_changed_setting_is_noticed_and_a_second_build_is_not(layer):
+    def built(setting):
+        inputs = {"x": keras.Input((2, 2), name="x")}
+        model = keras.Model(
+            inputs, keras.layers.Dense(1)(keras.layers.Flatten()(layer(setting)(inputs["x"])))
+        )
+        return model, trace(model, label)
+
+    label = FittedLabel(task="binary", classes=("a", "b"))
+    old, layout = built(1)
+    for setting in (1, 2):
+        new, new_layout = built(setting)
+        carrier = Carrier(layout, new_layout, (label, label), {"x": Change()})
+        carrier.carry(values_of(old.variables), values_of(new.variables))
+        assert bool(carrier.fresh | carrier.unused) == (setting == 2)
 
 
 class Subclassed(keras.Model):

@@ -1,6 +1,7 @@
 """What each weight of a model is for, traced through its graph, so that a later model can take it over."""
 
 import inspect
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -19,7 +20,11 @@ from .outputs import output_width
 _RESHAPING = {"Reshape", "Flatten", "ExpandDims", "Squeeze", "Cast", "Identity", "Dropout"}
 # After these, the last axis is still that of the layers before.
 _SUMMING = {"Add", "Sum", "Softmax"}
-_INCIDENTAL = {"name", "seed", "trainable", "rate"}
+# Settings that change no prediction, or that differ from one build of a model to the next.
+_INCIDENTAL = re.compile(
+    r"name|seed|trainable|rate|\w+_(initializer|regularizer|constraint)"
+    r"|code|shared_object_id|build_config|inbound_nodes|input_layers|output_layers"
+)
 
 
 @dataclass(frozen=True)
@@ -180,13 +185,28 @@ def _settings(node: Any) -> list[Any]:
     """All that decides what an operation does, as far as it can be told."""
     operation, arguments = node.operation, keras.tree.flatten([node.arguments.args, node.arguments.kwargs])
     constants = ["" if isinstance(each, keras.KerasTensor) else repr(each) for each in arguments]
-    code, config = operation.function if isinstance(operation, layers.Lambda) else type(operation), {}
-    with suppress(NotImplementedError, OSError, TypeError):
-        if not (code.__module__ or "").startswith("keras."):
-            config = {"source": inspect.getsource(code)}
-        config |= {
-            key: repr(value)
-            for key, value in operation.get_config().items()
-            if key not in _INCIDENTAL and not isinstance(value, dict)
+    code, config = operation.function if isinstance(operation, layers.Lambda) else type(operation), None
+    with suppress(NotImplementedError, TypeError):
+        config = _essence(operation.get_config())
+    return [type(operation).__name__, constants, _source(code), config]
+
+
+def _source(code: Any) -> Any:
+    """A `functools.partial` has none, and neither has what was made by `exec`."""
+    if (getattr(code, "__module__", None) or "").startswith("keras."):
+        return None
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):
+        return _essence(code)
+
+
+def _essence(value: Any) -> Any:
+    """A config holds others, such as a wrapped layer's and a `Lambda`'s function and arguments."""
+    if isinstance(value, dict):
+        return {
+            str(key): _essence(each) for key, each in value.items() if not _INCIDENTAL.fullmatch(str(key))
         }
-    return [type(operation).__name__, constants, config]
+    if isinstance(value, list | tuple):
+        return list(map(_essence, value))
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
