@@ -16,7 +16,7 @@ from shardmill.locks import holding
 from shardmill.spec.load import make_spec
 from shardmill.spec.pipeline import Spec
 from shardmill.user_code import ELSEWHERE
-from shardmill.workers import is_chief
+from shardmill.workers import is_chief, worker_count
 
 from . import keys
 from .cache import spoilage
@@ -100,7 +100,10 @@ def _train_job(spec_file: Path, folder: Path) -> None:
     start = Published(run.store).versions[job["start"]] if job["start"] else None
     with _after_earlier_attempts(run), contextlib.ExitStack() as stack:
         stack.callback(worker.stop)
-        train_here(run, data, run.store.slot("train", job["inputs"]), start)
+        # An earlier attempt, or a copy that `srun --ntasks` started, may have finished meanwhile.
+        slot = run.store.slot("train", job["inputs"])
+        if worker_count() > 1 or not slot.find():
+            train_here(run, data, slot, start)
 
 
 @contextlib.contextmanager

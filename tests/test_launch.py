@@ -25,6 +25,8 @@ if sys.argv[1] == "flaky" and tries.read_text() == "x":
     sys.exit("connection refused")
 with open("output", "w") as output:
     line = " ".join(sys.argv[2:])
+    if sys.argv[1] == "flaky":  # and then two copies, as from `srun --ntasks 2`
+        line = f"{line} & {line} && wait $!"
     far = subprocess.Popen(line, shell=True, start_new_session=True, stdout=output, stderr=output)
 pathlib.Path("pid").write_text(str(far.pid))
 subprocess.run(f"tail -n +1 -f output --pid {far.pid} | sed -u 's/^/0: /' &", shell=True)
@@ -65,7 +67,7 @@ def test_a_launched_job_gets_the_overrides_is_retried_and_is_heard(project, serv
     launcher = launched_by(sys.executable, "far.py", "flaky", "env", "TOKEN=hunter2")
     done = run_spec(project, *launcher, "--set", "train.batch_size=48", env=server)
     assert (done.returncode, (project / "tries").read_text()) == (0, "xx"), done.stderr
-    assert "connection refused" in done.stderr and "in batches of 48" in done.stderr
+    assert "connection refused" in done.stderr and done.stderr.count("in batches of 48") == 1
     assert done.summary["metrics"]["auc"] > 0.9
     stored = [path.read_bytes() for path in (project / ".shardmill").rglob("*") if path.is_file()]
     assert not any(b"hunter2" in each for each in stored)
