@@ -89,6 +89,28 @@ class Repeated:
         return self._batch
 
 
+class RepeatedTensors:
+    """TensorFlow moves a graph's int32 arguments to the host, so their bits are held as floats."""
+
+    def __init__(self, batch: Any) -> None:
+        import tensorflow as tf
+
+        self._batch = batch
+        self._held = [
+            tf.bitcast(each, tf.float32) if each.dtype == tf.int32 else each
+            for each in tf.nest.flatten(batch)
+        ]
+
+    def __next__(self) -> Any:
+        import tensorflow as tf
+
+        tensors = [
+            held if held.dtype == each.dtype else tf.bitcast(held, each.dtype)
+            for held, each in zip(self._held, tf.nest.flatten(self._batch), strict=True)
+        ]
+        return tf.nest.pack_sequence_as(self._batch, tensors)
+
+
 def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[str, float, float]:
     """The device, and the median rows per second from shards and from memory, which take turns."""
     from shardmill._trainer.backends import computing_in, open_devices
@@ -116,7 +138,8 @@ def measure(name: str, options: argparse.Namespace, folder: Path) -> tuple[str, 
         return steps * size / (time.perf_counter() - started)
 
     streamed, held = stepper(), stepper()
-    held._batches = Repeated(next(held._open(data, 0)))
+    on_one_gpu = options.backend == "tensorflow" and options.device == "gpu" and devices.replicas == 1
+    held._batches = (RepeatedTensors if on_one_gpu else Repeated)(next(held._open(data, 0)))
     with streamed.reading(data, 0):
         turns = [(rate(streamed), rate(held)) for _ in range(_TURNS)]
     return devices.name, *map(statistics.median, zip(*turns, strict=True))
