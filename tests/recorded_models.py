@@ -34,11 +34,14 @@ class Record(layers.Layer):
             tf.numpy_function(write, [context.replica_id_in_sync_group, rows], [])
         return values
 
-def whole(inputs, info, fault=None):
+def whole(inputs, info, fault=None, records=True):
     shop = layers.Embedding(info.ids["shop"], 4)(inputs["shop"])
     joined = layers.Concatenate()([shop, layers.Reshape((1,))(inputs["x"])])
-    hidden = layers.Dense(8, "tanh", kernel_regularizer="l2")(Record(fault)(joined, inputs["row"]))
-    return layers.Dense(1)(hidden)
+    joined = Record(fault)(joined, inputs["row"]) if records else joined
+    return layers.Dense(1)(layers.Dense(8, "tanh", kernel_regularizer="l2")(joined))
+
+def compiled(inputs, info):
+    return whole(inputs, info, records=False)
 
 def killing(inputs, info):
     return whole(inputs, info, lambda replica: replica == 1 and os.kill(os.getpid(), signal.SIGKILL))
@@ -46,9 +49,12 @@ def killing(inputs, info):
 def failing(inputs, info):
     return whole(inputs, info, lambda replica: 1 / 0)
 
-def normalized(inputs, info):
+def normalized(inputs, info, **options):
     hidden = layers.Dense(16)(layers.Reshape((1,))(inputs["x"]))
-    return layers.Dense(1)(layers.Dropout(0.2)(layers.BatchNormalization(momentum=0.5)(hidden)))
+    return layers.Dense(1)(layers.Dropout(0.2)(layers.BatchNormalization(momentum=0.5, **options)(hidden)))
+
+def synchronized(inputs, info):
+    return normalized(inputs, info, synchronized=True)
 """
 
 

@@ -5,10 +5,14 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from building import build
+from nights import answers
 from recorded_models import spec_of, write_project
 from shardmill._trainer.checkpoints import read_arrays
+from shardmill._trainer.export import export
+from shardmill._trainer.out_of_memory import naming_the_batch_size
+from tensorflow.python.framework.config import disable_op_determinism
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, TransientError
 
 MODELS = """
 import keras
@@ -30,6 +34,15 @@ def excused(inputs, info):
 def huge(inputs, info):
     wide = keras.ops.tile(inputs["x"][:, None, None], [1, 2**22, 1])
     return layers.Dense(1)(keras.ops.max(keras.ops.tile(wide, [1, 1, 2**22]), axis=(1, 2))[:, None])
+
+class Narrow(layers.Layer):
+    def call(self, values):
+        with tf.control_dependencies([tf.Assert(tf.shape(values)[0] <= 32, ["too many rows"])]):
+            return tf.identity(values)
+
+def recurrent(inputs, info):
+    steps = layers.RepeatVector(2)(Narrow()(inputs["x"][:, None]))
+    return layers.Dense(1)(layers.LSTM(2)(steps))
 
 def faint(inputs, info):
     # The gradient that reaches this layer is below the smallest float16, unless the loss is scaled.
@@ -95,9 +108,52 @@ def test_running_out_of_memory_names_the_batch_size(folder):
         build(folder, spec_of("huge"), "train")
 
 
+@pytest.mark.parametrize(
+    "error",
+    [
+        tf.errors.UnknownError(None, None, "No cudnn convolution: RESOURCE_EXHAUSTED: ... use XLA_FLAGS"),
+        tf.errors.InternalError(None, None, "Failed copying input tensor: Dst tensor is not initialized."),
+        ValueError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2414584344 bytes."),
+    ],
+)
+def test_a_gpus_other_words_for_running_out_of_memory(error):
+    with pytest.raises(ShardmillError, match="batches of 4,096 rows"), naming_the_batch_size(4096):
+        raise error
+
+
+def test_a_users_model_is_scored_in_batches_that_fit_and_exported_for_any_device(folder, monkeypatch):
+    def beside_a_gpu(*arguments):
+        monkeypatch.setattr("keras.src.backend.tensorflow.rnn._is_gpu_available", lambda: True)
+        export(*arguments)
+
+    monkeypatch.setattr("shardmill._trainer.evaluate_stage.export", beside_a_gpu)
+    run = build(folder, spec_of("recurrent", steps=1), "evaluate")
+    (probability,) = answers(run.summary["model"], [{"x": 1.0, "shop": "1", "row": 1.0}])["probability"]
+    assert 0 < probability < 1
+
+
+def test_asking_for_deterministic_operations_turns_xla_off(folder, as_on_a_gpu):
+    tf.config.experimental.enable_op_determinism()
+    try:
+        info = build(folder, spec_of("stubborn", steps=2), "train").artifacts["train"].info
+    finally:
+        disable_op_determinism()
+    assert info["steps"] == 2 and 0 < info["input_wait_share"] < 1
+
+
+def test_a_connection_that_the_reader_loses_can_be_retried(folder, as_on_a_gpu, monkeypatch):
+    def lose(*_):
+        raise TransientError("The store cannot be reached.")
+
+    monkeypatch.setattr("shardmill.dataset.stream.SplitStream.runs", lose)
+    with pytest.raises(TransientError, match=r"^The store cannot be reached\.$"):
+        built_in(folder, seed=2)
+
+
 def test_asking_for_a_gpu_that_is_not_there(folder):
     if tf.config.list_physical_devices("GPU"):
         pytest.skip("this machine has a GPU")
     with pytest.raises(ShardmillError, match=r"finds no GPU .* 'shardmill\[gpu\]'"):
         build(folder, spec_of("excused", device="gpu", seed=1), "train")
+    assert not any(each.ran for each in build(folder, spec_of("excused", seed=1)).results.values())
     assert built_in(folder, device="cpu")["train"].info["device"] == "CPU"

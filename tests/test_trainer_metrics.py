@@ -7,6 +7,7 @@ from sklearn import metrics as reference
 
 from shardmill.errors import SpecError
 from shardmill.features.fitted import FittedLabel
+from shardmill.spec.load import parse_yaml
 from shardmill.spec.training import TrainSpec
 
 BINARY = FittedLabel(task="binary", classes=("no", "yes"))
@@ -127,3 +128,15 @@ def test_class_weights():
         class_weights(TrainSpec(class_weight={"dogs": 3}), classes, rows)
     with pytest.raises(SpecError, match="would weigh 0"):
         class_weights(TrainSpec(class_weight={"cat": 0, "dog": 0}), classes, rows)
+
+
+def test_a_weighted_class_may_be_spelt_as_in_the_data():
+    def weights(written, *classes):
+        return class_weights(TrainSpec(class_weight=parse_yaml(written, "spec")), list(classes), [9, 1])
+
+    for name in ("true", "True", "TRUE"):
+        assert weights(f"{{{name}: 5}}", "false", "true") == (1, 5)
+    assert weights("{0: 2, 1.0: 5}", "0", "1") == (2, 5)
+    assert weights("{007: 2, 1.50: 5}", "007", "1.50") == (2, 5)
+    with pytest.raises(SpecError, match="the class 'true' is given twice"):
+        weights("{True: 5, TRUE: 2}", "false", "true")

@@ -98,14 +98,12 @@ def test_a_dead_worker_ends_the_other_and_one_resumes_the_run(folder, reference)
 
 def test_two_logical_devices_match_one_and_one_resumes_their_run(tmp_path, reference):
     build(write_project(tmp_path), spec_of("whole"))
+    command = [sys.executable, Path(__file__).with_name("two_devices.py"), tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    results = json.loads(done.stdout.splitlines()[-1])
 
-    def on_two(*case):
-        command = [sys.executable, Path(__file__).with_name("two_devices.py"), tmp_path, *case]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout.splitlines()[-1])
-
-    whole, failing = on_two()
+    whole, failing = results["whole"], results["failing"]
     assert whole.get("device") == "CPU (2 logical devices)", whole
     assert len(whole["seen"]) == 2 and joined(whole["seen"]) == reference[1]
     assert_same_losses(whole, reference[0])
@@ -115,10 +113,12 @@ def test_two_logical_devices_match_one_and_one_resumes_their_run(tmp_path, refer
     assert joined(failing["seen"])[:LAST_CHECKPOINT] + after == reference[1]
     assert_same_losses(info, reference[0])
 
-    # Batch normalization and dropout, in float16, with an empty part in each epoch.
-    # In a process of its own, as in a run: each new strategy reuses the last one's keys for other shapes.
-    half = on_two("half")
-    assert "error" not in half and half["history"][-1]["auc"] > 0.85, half
+    # As on GPUs. That the recording layer is refused shows that XLA is in use.
+    assert results["recording"]["error"].startswith("XLA cannot compile the model")
+    assert_same_losses(results["compiled"], reference[0])
+    # Batch normalization and dropout, with an empty part in each epoch.
+    for result in (results["half"], results["synchronized"]):
+        assert "error" not in result and result["history"][-1]["auc"] > 0.85, result
 
 
 def test_lanes_must_suit_the_workers_and_the_batch(folder, monkeypatch):

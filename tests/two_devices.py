@@ -1,7 +1,4 @@
-"""Usage: python two_devices.py FOLDER [half]
-
-Trains on two logical devices, which only a new process can have.
-"""
+"""Usage: python two_devices.py FOLDER. Trains on two logical devices, which only a new process can have."""
 
 import json
 import sys
@@ -10,27 +7,30 @@ from pathlib import Path
 import tensorflow as tf
 from building import build
 from recorded_models import spec_of, take_seen
+from shardmill._trainer import tf_devices
 
 from shardmill.errors import ShardmillError
 
 
-def main(folder, half):
+def main(folder):
     (cpu,) = tf.config.list_physical_devices("CPU")
     tf.config.set_visible_devices([], "GPU")
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 
-    def run(model, **train):
+    def run(model, force=None, **train):
         try:
-            result = build(folder, spec_of(model, **train), "train").artifacts["train"].info
+            result = build(folder, spec_of(model, **train), "train", force).artifacts["train"].info
         except ShardmillError as error:
             result = {"error": str(error)}
         return result | {"seen": take_seen(folder)}
 
-    if half:
-        print(json.dumps(run("normalized", precision="mixed_float16", lanes=1)))
-    else:
-        print(json.dumps([run("whole"), run("failing")]))
+    results = {"whole": run("whole"), "failing": run("failing")}
+    tf_devices.accelerators = lambda: [each.name for each in tf.config.list_logical_devices()]  # as on GPUs
+    results["half"] = run("normalized", precision="mixed_float16", lanes=1)
+    results |= {model: run(model) for model in ("compiled", "synchronized")}
+    results["recording"] = run("whole", force="train")
+    print(json.dumps(results))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), "half" in sys.argv[2:])
+    main(Path(sys.argv[1]))

@@ -20,6 +20,7 @@ from .checkpoints import assign, read_arrays
 from .details import class_details, regression_details
 from .export import export
 from .models import build_model
+from .plan import scoring_rows
 from .scoring import Scorer
 from .slices import slice_metrics
 from .stage_inputs import VARIABLES, blaming_the_model, open_inputs
@@ -52,7 +53,8 @@ def evaluate(
     split, test_rows = data._manifest.splits["eval"], 0
     if "test" in data._manifest.splits:
         test_rows = data.num_rows("test")
-    scorer, share_per_row = Scorer(model, label, data), 1 / (split.rows + test_rows)
+    scorer = Scorer(model, label, data, scoring_rows(spec, trained.info["batch_size"]))
+    share_per_row = 1 / (split.rows + test_rows)
     with blaming_the_model(spec):
         tally = scorer.tally("eval", share_per_row)
         info: dict[str, Any] = {"metrics": tally.metrics(), **asdict(tally.verdict())}

@@ -19,6 +19,10 @@ def export(model: keras.Model, fitted: Fitted, source: Path, target: Path) -> No
     """`source` is the tf.Transform folder."""
     label, transform = fitted.label, load_transform(fitted, source)
     assert label is not None
+    # Traced beside a GPU, an LSTM or a GRU becomes an operation that no CPU can run.
+    for layer in model._flatten_layers():
+        if hasattr(layer, "use_cudnn"):
+            layer.use_cudnn = False
 
     traced = tf.function(input_signature=[signature_of(transform.inputs)])
 

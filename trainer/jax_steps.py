@@ -17,6 +17,7 @@ from shardmill.features.fitted import FittedLabel
 from shardmill.spec.training import TrainSpec
 
 from .jax_outputs import model_state, narrowed, scores
+from .out_of_memory import naming_the_batch_size
 from .plan import Plan
 from .steps import BATCHES_ON_DEVICE, Stepper
 
@@ -48,7 +49,7 @@ class JaxStepper(Stepper):
         model, waited = self._model, 0.0
         state = (*model_state(model), [each.value for each in self._optimizer.variables])
         running: list[Any] = []
-        try:
+        with naming_the_batch_size(self._plan.batch_size):
             for _ in range(steps):
                 asked = time.perf_counter()
                 batch = next(self._batches)
@@ -59,10 +60,6 @@ class JaxStepper(Stepper):
                 if len(running) > BATCHES_ON_DEVICE:
                     loss += float(running.pop(0))
             loss = sum(map(float, running), loss)
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error):
-                raise self._out_of_memory() from error
-            raise
         variables = [*model.trainable_variables, *model.non_trainable_variables, *self._optimizer.variables]
         for variable, value in zip(variables, itertools.chain(*state), strict=True):
             variable.assign(value)

@@ -20,6 +20,7 @@ from shardmill.spec.training import TrainSpec
 
 from .checkpoints import Checkpoints, State, assign, values_of
 from .devices import Devices
+from .out_of_memory import naming_the_batch_size
 from .plan import Plan
 from .scoring import Scorer
 from .tensorboard_logs import Logs
@@ -51,7 +52,7 @@ class Training:
         self._model, self._label, self._data = model, label, data
         self._train, self._plan, self._devices = train, plan, devices
         self._stepper = devices.stepper(model, label, train, plan)
-        self._scorer, self._logs = Scorer(model, label, data), Logs(folder / "tensorboard")
+        self._scorer, self._logs = Scorer(model, label, data, plan.scoring_rows), Logs(folder / "tensorboard")
         self._checkpoints = Checkpoints(folder / CHECKPOINTS, self._stepper.variables)
         self._state, self._best = self._checkpoints.restore() if devices.is_chief else (State(), [])
         if (step := devices.from_chief(self._state.step)) != self._state.step:
@@ -134,7 +135,8 @@ class Training:
 
     def _judge_epoch(self) -> None:
         state, plan = self._state, self._plan
-        epoch, tally = len(state.history) + 1, self._scorer.tally("eval")
+        with naming_the_batch_size(plan.batch_size):
+            epoch, tally = len(state.history) + 1, self._scorer.tally("eval")
         rows = plan.rows_before(state.step) - (epoch - 1) * plan.rows
         # A regression trains on standard scores; its loss is told in the label's units, like the eval loss.
         train_loss = state.epoch_loss / rows * (1.0 if self._label.classes else self._label.std**2)

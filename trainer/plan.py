@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from shardmill.dataset.reader import Dataset
 from shardmill.errors import DataError, SpecError, suggest
+from shardmill.reading.tokens import class_names
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.training import TrainSpec
 
@@ -38,6 +40,7 @@ class Plan:
     class_weights: tuple[float, ...] | None
     # Dividing by this keeps gradients the same size, whatever unit the weights are in.
     mean_weight: float
+    scoring_rows: int | None
 
     @property
     def epochs(self) -> int:
@@ -58,7 +61,14 @@ def make_plan(spec: Spec, data: Dataset) -> Plan:
     weights = class_weights(train, data._manifest.classes or [], class_rows)
     mean_weight = _mean_row_weight(data) * (float(np.average(weights, weights=class_rows)) if weights else 1)
     rate = train.learning_rate or _default_learning_rate(spec, steps)
-    return Plan(rows, batch_size, steps_per_epoch, steps, rate, weights, mean_weight)
+    return Plan(
+        rows, batch_size, steps_per_epoch, steps, rate, weights, mean_weight, scoring_rows(spec, batch_size)
+    )
+
+
+def scoring_rows(spec: Spec, batch_size: int) -> int | None:
+    """The most to score at once. All that is known of a user's model is that a training batch fits."""
+    return batch_size if spec.model.build else None
 
 
 def default_batch_size(rows: int) -> int:
@@ -79,10 +89,14 @@ def class_weights(train: TrainSpec, classes: list[str], class_rows: list[int]) -
     if isinstance(train.class_weight, str):
         share = sum(class_rows) / np.count_nonzero(class_rows)
         return tuple(float(share / rows) if rows else 1.0 for rows in class_rows)
-    for name in train.class_weight:
+    names = class_names(pa.array(list(train.class_weight))).to_pylist()
+    for written, name in zip(train.class_weight, names, strict=True):
         if name not in classes:
-            raise SpecError(f"train.class_weight: there is no class {name!r}. {suggest(name, classes)}")
-    weights = tuple(train.class_weight.get(name, 1.0) for name in classes)
+            raise SpecError(f"train.class_weight: there is no class {written!r}. {suggest(name, classes)}")
+        if names.count(name) > 1:
+            raise SpecError(f"train.class_weight: the class {name!r} is given twice. Give it one weight.")
+    given = dict(zip(names, train.class_weight.values(), strict=True))
+    weights = tuple(given.get(name, 1.0) for name in classes)
     if not np.dot(weights, class_rows):
         raise SpecError("train.class_weight: every train row would weigh 0. Give a class a weight above 0.")
     return weights

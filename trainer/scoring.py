@@ -21,11 +21,13 @@ _HELD_BYTES = 64 * 2**20  # as stored; ids are widened, so up to four times this
 
 
 class Scorer:
-    def __init__(self, model: keras.Model, label: FittedLabel, data: Dataset) -> None:
+    def __init__(self, model: keras.Model, label: FittedLabel, data: Dataset, most_rows: int | None) -> None:
         self._label, self._data = label, data
         self._inputs, self._scores = model.input, scoring(model, label)
         row_values = output_width(label) + sum(math.prod(each.shape[1:]) for each in model.input.values())
-        self._batch_size = min(max(_BATCH_VALUES // row_values, 1), _LARGEST_BATCH)
+        self._batch_size = min(
+            max(_BATCH_VALUES // row_values, 1), _LARGEST_BATCH, most_rows or _LARGEST_BATCH
+        )
         self._held: dict[str, list[dict[str, np.ndarray]]] = {}
 
     def _batches(self, split: str) -> Iterable[dict[str, np.ndarray]]:

@@ -9,7 +9,6 @@ import keras
 from keras import ops
 
 from shardmill.dataset.reader import Dataset
-from shardmill.errors import ShardmillError
 from shardmill.features.fitted import FittedLabel
 from shardmill.spec.training import TrainSpec
 
@@ -88,9 +87,3 @@ class Stepper(ABC):
         # By the full global batch size, so that the few rows of an epoch's last batch count no more than
         # others, and the gradients of several devices need only be summed.
         return total, self._optimizer.scale_loss(total / min(plan.batch_size, plan.rows))
-
-    def _out_of_memory(self) -> ShardmillError:
-        return ShardmillError(
-            f"Training ran out of memory with batches of {self._plan.batch_size:,} rows. "
-            "Lower `train.batch_size`, or make the model smaller."
-        )

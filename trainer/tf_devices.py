@@ -1,5 +1,6 @@
 """TensorFlow's devices: one, several of one machine, or those of all the workers in TF_CONFIG."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -45,7 +46,7 @@ class TensorFlowDevices(Devices):
         if train.device == "gpu" and not gpus:
             raise no_gpu("TensorFlow", "shardmill[gpu]")
         self._workers, self.is_chief = worker_count(), is_chief()
-        self._strategy = self._joined(train.lanes) if self._workers > 1 else _mirrored()
+        self._strategy = self._joined(train.lanes) if self._workers > 1 else _local_strategy()
         self.replicas = self._strategy.num_replicas_in_sync if self._strategy else 1
         count = self.replicas // self._workers
         if gpus:
@@ -90,12 +91,17 @@ class TensorFlowDevices(Devices):
             return int(total.numpy()[0])
 
     def stepper(self, model: keras.Model, label: FittedLabel, train: TrainSpec, plan: Plan) -> Stepper:
-        if self._strategy is None:
-            return TensorFlowStepper(model, label, train, plan, next(iter(accelerators()), None))
+        kind = MirroredStepper if self._strategy else TensorFlowStepper
         with self.scope():
-            return MirroredStepper(model, label, train, plan)
+            return kind(model, label, train, plan, next(iter(accelerators()), None))
 
 
-def _mirrored() -> tf.distribute.Strategy | None:
+def _local_strategy() -> tf.distribute.Strategy | None:
     devices = accelerators() or [each.name for each in tf.config.list_logical_devices("CPU")]
-    return tf.distribute.MirroredStrategy(devices) if len(devices) > 1 else None
+    return _mirrored(*devices) if len(devices) > 1 else None
+
+
+@functools.cache
+def _mirrored(*devices: str) -> tf.distribute.Strategy:
+    """One for the process. A second would reuse the first one's collective keys for other shapes."""
+    return tf.distribute.MirroredStrategy(list(devices))

@@ -35,14 +35,21 @@ def noticing_lost_workers() -> Iterator[None]:
 
 
 class MirroredStepper(TensorFlowStepper):
-    """Made in the strategy's scope, as its model was. It does not use XLA."""
+    """Made in the strategy's scope, as its model was."""
+
+    def _suits_xla(self) -> bool:
+        """A layer that waits for the other devices cannot be inside one device's compiled function."""
+        layers = self._model._flatten_layers()
+        return super()._suits_xla() and not any(getattr(layer, "synchronized", False) for layer in layers)
 
     def _make_step(self) -> Any:
         self._strategy = strategy = tf.distribute.get_strategy()
+        # The gradients are summed outside XLA, which cannot reach other workers.
+        compute = tf.function(self._gradients, jit_compile=True) if self._compiles else self._gradients
 
         def on_replica(batch: tuple[Any, ...], is_real: tf.Tensor) -> tf.Tensor:
             total, gradients = tf.nest.map_structure(
-                lambda each: tf.where(is_real, each, tf.zeros((), each.dtype)), self._gradients(*batch)
+                lambda each: tf.where(is_real, each, tf.zeros((), each.dtype)), compute(*batch)
             )
             if isinstance(self._optimizer, keras.optimizers.LossScaleOptimizer):
                 gradients[0] += _nan_if_any_overflowed(gradients)

@@ -1,25 +1,29 @@
 """Training steps on TensorFlow, on one device."""
 
 import re
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from shardmill.dataset.reader import Dataset
 from shardmill.dataset.tf_input import input_fn
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, SpecError, TransientError
 from shardmill.features.fitted import FittedLabel
 from shardmill.spec.training import TrainSpec
 
+from .out_of_memory import naming_the_batch_size
 from .plan import Plan
 from .steps import BATCHES_ON_DEVICE, Stepper
 from .tf_outputs import scores
 
 # XLA turns the optimizer's dozen passes over each weight into one, and takes seconds to compile.
 _FUSED_FROM_WEIGHTS = 10**6
+_READER_ERRORS = {kind.__name__: kind for kind in (ShardmillError, SpecError, TransientError)}
 
 
 class TensorFlowStepper(Stepper):
@@ -35,9 +39,14 @@ class TensorFlowStepper(Stepper):
     ) -> None:
         super().__init__(model, label, train, plan)
         self._accelerator = accelerator
-        self._compiles = bool(accelerator) and all(layer.supports_jit for layer in model._flatten_layers())
+        self._compiles = bool(accelerator) and self._suits_xla()
         self._graph = tf.function(self._steps)
         self._step = self._make_step()
+
+    def _suits_xla(self) -> bool:
+        """As Keras decides it. XLA's sums of an embedding's gradients come in no fixed order."""
+        layers = self._model._flatten_layers()
+        return all(layer.supports_jit for layer in layers) and not is_op_determinism_enabled()
 
     def _make_step(self) -> Any:
         """From a batch to its summed loss."""
@@ -76,15 +85,14 @@ class TensorFlowStepper(Stepper):
 
     def take(self, steps: int, loss: float) -> tuple[float, float]:
         try:
-            total, waited = self._graph(self._batches, tf.constant(steps), tf.constant(loss, tf.float64))
-            return float(total), float(waited)
-        except tf.errors.ResourceExhaustedError as error:
-            raise self._out_of_memory() from error
+            with naming_the_batch_size(self._plan.batch_size):
+                total, waited = self._graph(self._batches, tf.constant(steps), tf.constant(loss, tf.float64))
+                return float(total), float(waited)
         except tf.errors.OpError as error:
             # The reader's own errors come out of tf.data as text inside a traceback.
-            if own := re.search(r"ShardmillError: (.+)", error.message):
-                raise ShardmillError(own[1]) from error
-            if self._compiles and (fault := re.search(r".*(XLA|tf2xla).*", error.message)):
+            if own := re.search(rf"({'|'.join(_READER_ERRORS)}): (.+)", error.message):
+                raise _READER_ERRORS[own[1]](own[2]) from error
+            if self._compiles and (fault := re.search(r".*(XLA|tf2xla|/xla/known_issues).*", error.message)):
                 raise ShardmillError(
                     "XLA cannot compile the model. Set `supports_jit = False` on any of its layers, and it "
                     f"trains without XLA. TensorFlow says: {fault[0].strip()[:500]}"
@@ -95,11 +103,11 @@ class TensorFlowStepper(Stepper):
         waited = tf.constant(0.0, tf.float64)
         for _ in tf.range(steps):
             tf.autograph.experimental.set_loop_options(parallel_iterations=1)
-            asked = tf.timestamp()
+            asked = _now()
             with tf.control_dependencies([asked]):
                 batch = next(batches)
             with tf.control_dependencies(tf.nest.flatten(batch[1], expand_composites=True)):
-                waited += tf.timestamp() - asked
+                waited += _now() - asked
             loss += tf.cast(self._step(*batch), tf.float64)
         return loss, waited
 
@@ -108,3 +116,10 @@ class TensorFlowStepper(Stepper):
         profiler = tf.profiler.experimental
         with profiler.Profile(folder), profiler.Trace("train", step_num=step, _r=1):
             yield
+
+
+def _now() -> tf.Tensor:
+    """TensorFlow's own clock refuses to run once a user has asked for deterministic operations."""
+    if is_op_determinism_enabled():
+        return tf.ensure_shape(tf.numpy_function(time.perf_counter, [], tf.float64), ())
+    return tf.timestamp()
