@@ -111,7 +111,7 @@ class Baseline:
         )
 
     def _fit_inputs(self, partitions: Sequence[Ingested], raw_schema: str | None) -> keys.Inputs:
-        data = hash_json([each.used.digest for each in partitions])
+        data = keys.digests([each.used for each in partitions])
         return {"settings": self._settings(raw_schema), "refit": self._spec.transform.refit, "data": data}
 
     def accept(
@@ -126,7 +126,7 @@ class Baseline:
         elif pin and pin["key"] == fit:
             fitted_on = pin["fitted_on"]
         self._pins.set("analyze", inputs, {"key": fit, "fitted_on": fitted_on})
-        settings = self._settings(raw_schema)
+        settings = inputs["settings"]
         self._record = {"validate": verdict, "analyze": fit, "fitted_on": fitted_on, "settings": settings}
         write_json(self._store.accepted, self._record)
 

@@ -19,8 +19,8 @@ from shardmill.tasks import CutTask, IngestTask
 from . import keys
 from .context import Context
 from .display import plural
+from .ingesting import ensure_cut, ensure_ingested
 from .partitions import Ingested
-from .planning import check_columns
 from .publishing import MODEL, Published, Version
 
 # Keeps a field that only the published model reads apart from the spec's own.
@@ -94,13 +94,7 @@ def _ingest_again(run: Context, partitions: Sequence[Ingested], fields: Sequence
     """The partitions with more fields, and cut as before. No row's split depends on the fields."""
     with ExitStack() as sources:
         tasks = list(_wider_tasks(run, partitions, fields, sources))
-
-        def ingest(missing: set[str]) -> None:
-            new = list({task.slot.key: task for task in tasks if task.slot.key in missing}.values())
-            check_columns(new, all_new=True)
-            run.execute("_beam_jobs.ingest:ingest", run.spec, new)
-
-        wholes, _ = run.cache.ensure([task.slot for task in tasks], ingest, force=False)
+        wholes, _ = ensure_ingested(run, tasks, blame_spec=True)
     uncut, cuts = [], []
     for before, task, whole in zip(partitions, tasks, wholes, strict=True):
         if bounds := before.used.record["inputs"].get("bounds"):
@@ -109,12 +103,7 @@ def _ingest_again(run: Context, partitions: Sequence[Ingested], fields: Sequence
             )
         else:
             uncut.append(whole)
-
-    def cut(missing: set[str]) -> None:
-        new = list({each.slot.key: each for each in cuts if each.slot.key in missing}.values())
-        run.execute("_beam_jobs.cut:cut", run.spec, new)
-
-    return uncut + run.cache.ensure([each.slot for each in cuts], cut, force=False)[0]
+    return uncut + ensure_cut(run, cuts)[0]
 
 
 def _wider_tasks(

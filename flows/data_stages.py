@@ -7,7 +7,6 @@ from shardmill.errors import DataError
 from shardmill.features.fitted import transform_folder
 from shardmill.files import for_each, write_json
 from shardmill.fingerprints import Fingerprints, NotHashedYet, Remembered
-from shardmill.spec.sources import SPLITS
 from shardmill.store import RECORD, Artifact, Slot
 from shardmill.tasks import MaterializeTask
 
@@ -15,8 +14,9 @@ from . import keys, validation
 from .baseline import Baseline
 from .context import Context, StageResult
 from .display import plural, size
-from .partitions import Ingested, check_windows, count_rows, place_in_time
-from .planning import check_columns, planning
+from .ingesting import ensure_cut, ensure_ingested
+from .partitions import Ingested, check_windows, count_rows, place_in_time, usable_rows
+from .planning import planning
 from .training_data import TrainingData
 
 _SHOWN_WARNINGS = 10
@@ -53,21 +53,14 @@ def ingest(run: Context) -> StageResult:
     rows = run.summary["rows"] = count_rows(run.partitions)
     what = f"{rows['read']:,} rows"
     if any(source.window for source in run.spec.sources):
-        usable = sum(each.info["rows"][split] for each in artifacts for split in SPLITS)
-        run.summary["rows_outside_window"] = outside = usable - sum(rows[split] for split in SPLITS)
+        outside = usable_rows(artifacts) - usable_rows(each.used for each in run.partitions)
+        run.summary["rows_outside_window"] = outside
         what += f" in the window, and {outside:,} before it,"
     return _per_partition([task.slot for task in run.plan.tasks], made, what, was_cut)
 
 
 def _ingest_planned(run: Context) -> tuple[list[Artifact], set[str]]:
-    tasks = {task.slot.key: task for task in run.plan.tasks}
-
-    def make(missing: set[str]) -> None:
-        new = [task for key, task in tasks.items() if key in missing]
-        check_columns(new, all_new=len(new) == len(tasks))
-        run.execute("_beam_jobs.ingest:ingest", run.spec, new)
-
-    found = run.cache.ensure([task.slot for task in run.plan.tasks], make, "ingest" in run.forced)
+    found = ensure_ingested(run, run.plan.tasks, "ingest" in run.forced)
     partitions = {task.partition.name: task.slot.inputs for task in run.plan.tasks}
     write_json(run.store.partitions, {"partitions": partitions, "readings": run.plan.readings})
     return found
@@ -76,13 +69,9 @@ def _ingest_planned(run: Context) -> tuple[list[Artifact], set[str]]:
 def _cut(run: Context, artifacts: Sequence[Artifact]) -> bool:
     """Settle the run's partitions. Returns whether any had to be cut."""
     placed = place_in_time(run.spec, run.store, run.plan.tasks, artifacts)
-    cuts = {cut.slot.key: cut for *_, cut in placed if cut}
-
-    def make(missing: set[str]) -> None:
-        run.execute("_beam_jobs.cut:cut", run.spec, [cut for key, cut in cuts.items() if key in missing])
-
-    found, made = run.cache.ensure([cut.slot for cut in cuts.values()], make, "ingest" in run.forced)
-    by_key = dict(zip(cuts, found, strict=True))
+    cuts = [cut for *_, cut in placed if cut]
+    found, made = ensure_cut(run, cuts, "ingest" in run.forced)
+    by_key = {cut.slot.key: artifact for cut, artifact in zip(cuts, found, strict=True)}
     run.partitions = [
         Ingested(task, whole, by_key[cut.slot.key] if cut else whole) for task, whole, cut in placed
     ]

@@ -90,7 +90,7 @@ def cut(ingested: Artifact, bounds: Sequence[float]) -> Inputs:
     return {"data": ingested.digest, "bounds": list(bounds)}
 
 
-def _digests(artifacts: Sequence[Artifact]) -> str:
+def digests(artifacts: Sequence[Artifact]) -> str:
     return hash_json([artifact.digest for artifact in artifacts])
 
 
@@ -130,14 +130,14 @@ def own_inputs(spec: Spec, stage: Stage, raw_schema: str | None = None) -> Input
 def validate(spec: Spec, partitions: Sequence["Ingested"]) -> Inputs:
     return {
         **own_inputs(spec, "validate"),
-        "data": _digests([each.used for each in partitions]),
+        "data": digests([each.used for each in partitions]),
         # The rejects file names them; other partitions may move freely.
         "partitions with rejects": [each.name for each in partitions if each.whole.info["rejects"]],
     }
 
 
 def analyze(spec: Spec, ingested: Sequence[Artifact], raw_schema: str | None) -> Inputs:
-    return {**own_inputs(spec, "analyze", raw_schema), "data": _digests(ingested)}
+    return {**own_inputs(spec, "analyze", raw_schema), "data": digests(ingested)}
 
 
 def shards(spec: Spec, ingested: Artifact, analyzed: Artifact) -> Inputs:
@@ -145,7 +145,7 @@ def shards(spec: Spec, ingested: Artifact, analyzed: Artifact) -> Inputs:
 
 
 def materialize(shard_artifacts: Sequence[Artifact]) -> Inputs:
-    return {"code": code("materialize"), "shards": _digests(shard_artifacts)}
+    return {"code": code("materialize"), "shards": digests(shard_artifacts)}
 
 
 def train(spec: Spec, dataset: Artifact, libraries: Inputs) -> Inputs:

@@ -1,7 +1,7 @@
 """A build's partitions, as windows and a time split leave them. Both count back from the newest row."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -90,19 +90,19 @@ def place_in_time(
     return placed
 
 
+def usable_rows(artifacts: Iterable[Artifact]) -> int:
+    return sum(each.info["rows"].get(split, 0) for each in artifacts for split in SPLITS)
+
+
 def check_windows(
     tasks: Sequence[IngestTask], artifacts: Sequence[Artifact], kept: Sequence[Ingested]
 ) -> None:
     """One mistyped year would push all the real rows out of a window."""
-
-    def usable(artifact: Artifact) -> int:
-        return sum(artifact.info["rows"].get(split, 0) for split in SPLITS)
-
     for source in {id(task.source): task.source for task in tasks if task.source.spec.window}.values():
-        inside = [each for each in kept if each.task.source is source and usable(each.used)]
-        rows = sum(usable(each.used) for each in inside)
-        total = sum(
-            usable(each) for task, each in zip(tasks, artifacts, strict=True) if task.source is source
+        inside = [each for each in kept if each.task.source is source and usable_rows([each.used])]
+        rows = usable_rows(each.used for each in inside)
+        total = usable_rows(
+            each for task, each in zip(tasks, artifacts, strict=True) if task.source is source
         )
         if inside and rows < _FEW_ROWS and rows * _FEW_ROWS < total:
             last, name = max((span[1], each.name) for each in inside if (span := _span(each.used)))

@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import signal
 import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -39,7 +38,6 @@ class Worker:
         self.check: Callable[[], None] = lambda: None  # called often while waiting; raises to end the stage
         self._child: Child | None = None
         self._environment: dict[str, str] = {}
-        self.deadline: float | None = None  # on the monotonic clock
 
     def start(self, modules: Sequence[str]) -> None:
         """Begin importing `modules`, which are all of one package, without waiting for it."""
@@ -83,8 +81,6 @@ class Worker:
         assert self._child is not None
         while True:
             self.check()
-            if self.deadline is not None and time.monotonic() > self.deadline:
-                raise timed_out()
             if self._connection.poll(_POLL_SECONDS):
                 return self._connection.recv()
             # A process that the user's code forked may hold the pipe open.
