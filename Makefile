@@ -26,14 +26,21 @@ demo: setup
 test: setup .venv-jax/.installed
 	$(BIN)/python -m pytest $(ARGS)
 
-.cluster/jars/.fetched: infra/runners/pom.xml
+ENGINE ?= flink
+
+.cluster/%-jars/.fetched: infra/runners/%-pom.xml
 	rm -rf $(@D)
 	mvn --quiet --batch-mode --file $< dependency:copy-dependencies -DincludeScope=runtime -DoutputDirectory=$(CURDIR)/$(@D)
 	touch $@
 
+.cluster/flink/.fetched: | setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target $(@D) apache-flink-libraries==2.1.3
+	touch $@
+
 # Beam's servers listen on every interface, so they get a network that has only loopback.
-test-cluster: setup .cluster/jars/.fetched
-	unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh $(BIN)/python -m pytest tests/cluster_checks.py $(ARGS)
+test-cluster: setup .cluster/$(ENGINE)-jars/.fetched $(if $(filter flink,$(ENGINE)),.cluster/flink/.fetched)
+	SHARDMILL_TEST_ENGINE=$(ENGINE) unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh \
+		$(BIN)/python -m pytest tests/cluster_checks.py $(ARGS)
 
 chaos: setup
 	$(BIN)/python tests/chaos.py $(or $(KILLS),50)

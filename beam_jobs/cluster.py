@@ -7,24 +7,27 @@ import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import apache_beam as beam
 import grpc
 from apache_beam.options import pipeline_options as beam_options
 from apache_beam.portability.api import beam_job_api_pb2, beam_job_api_pb2_grpc
-from apache_beam.runners.portability.flink_runner import FlinkJarJobServer, FlinkRunner
+from apache_beam.runners.portability.flink_runner import MAGIC_HOST_NAMES, FlinkJarJobServer, FlinkRunner
 from apache_beam.runners.portability.spark_runner import SparkJarJobServer
 
 from shardmill.errors import ShardmillError, SpecError, TransientError
 from shardmill.spec.pipeline import Spec
 
 from . import reports
+from .cancelling import cancel_dataflow_job, cancel_flink_job, cancel_portable_job
 from .cluster_options import ClusterOptions
 from .hiding import hide
-from .job_keeper import Keeper, cancel_dataflow_job, cancel_portable_job
+from .job_keeper import Keeper
 
 _RETRY_SECONDS = 0.5
 _LONGEST_CAUSE = 500
@@ -37,6 +40,9 @@ class _Cluster:
     def __init__(self, spec: Spec) -> None:
         self.spec, self.given = spec.runner, ClusterOptions(spec.runner)
         self._portable = self.given.options.view_as(beam_options.PortableOptions)
+        self._flink = self.given.options.view_as(beam_options.FlinkRunnerOptions)
+        self._flink.flink_master = FlinkRunner.add_http_scheme(self._flink.flink_master)
+        self._name = self.given.options.view_as(beam_options.GoogleCloudOptions).job_name or spec.name
         needs_server = self.spec.type != "dataflow" and not self._portable.job_endpoint
         folder = tempfile.mkdtemp(prefix="shardmill-job-server-")
         try:
@@ -48,8 +54,6 @@ class _Cluster:
 
     def _server_command(self, spec: Spec, folder: str) -> list[str]:
         """What Beam would run itself, in the stage's process group."""
-        flink = self.given.options.view_as(beam_options.FlinkRunnerOptions)
-        flink.flink_master = FlinkRunner.add_http_scheme(flink.flink_master)
         options = copy.deepcopy(self.given.options)
         server = options.view_as(beam_options.JobServerOptions)
         server.artifacts_dir = server.artifacts_dir or folder
@@ -88,14 +92,25 @@ class _Cluster:
             raise ShardmillError("Beam's job server ended as it started. Its output is in the run's log.")
         raise TransientError(hide(f"Beam's job server at {endpoint} does not answer.", self.given.secrets))
 
+    def new_pipeline(self) -> beam.Pipeline:
+        if self.spec.type == "flink":  # Beam does not tell Flink's id for a job, so it is found by its name
+            named = self.given.options.view_as(beam_options.GoogleCloudOptions)
+            named.job_name = f"{self._name}-{uuid.uuid4().hex[:12]}"
+        return beam.Pipeline(self.given.runner, self.given.options)
+
+    def _canceller(self, result: Any) -> Callable[[], None]:
+        if self.spec.type == "dataflow":
+            return functools.partial(cancel_dataflow_job, self.given.options, result.job_id())
+        # Beam's portable result has no public name for its job.
+        in_server = functools.partial(cancel_portable_job, self._portable.job_endpoint, result._job_id)
+        if self.spec.type != "flink" or self._flink.flink_master in MAGIC_HOST_NAMES:
+            return in_server
+        name = self.given.options.view_as(beam_options.GoogleCloudOptions).job_name
+        return functools.partial(cancel_flink_job, in_server, self._flink.flink_master, name)
+
     def run(self, pipeline: beam.Pipeline) -> None:
         result = pipeline.run()
-        self.keeper.on_end(
-            functools.partial(cancel_dataflow_job, self.given.options, result.job_id())
-            if self.spec.type == "dataflow"
-            # Beam's portable result has no public name for its job.
-            else functools.partial(cancel_portable_job, self._portable.job_endpoint, result._job_id)
-        )
+        self.keeper.on_end(self._canceller(result))
         if (state := result.wait_until_finish()) != "DONE":
             raise RuntimeError(f"it ended in state {state}")
         self.keeper.on_end(None)
@@ -125,7 +140,7 @@ def cluster_pipeline(spec: Spec, folder: Path) -> Iterator[beam.Pipeline]:
         given = _cluster.given
         reports.open_for_reports(folder)
         with given.kept_out_of_logs(), reports.relaying_progress(folder):
-            yield (pipeline := beam.Pipeline(given.runner, given.options))
+            yield (pipeline := _cluster.new_pipeline())
             try:
                 _cluster.run(pipeline)
             except Exception as error:

@@ -12,12 +12,11 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import IO, Any
 
 from .hiding import hide
 
 _STOP_SECONDS = 20
-_CANCEL_SECONDS = 30
 
 
 class Keeper:
@@ -47,49 +46,35 @@ class Keeper:
             pickle.dump(message, self._process.stdin)
 
 
-def cancel_portable_job(endpoint: str, job_id: str) -> None:
-    import grpc
-    from apache_beam.portability.api import beam_job_api_pb2 as api
-    from apache_beam.portability.api import beam_job_api_pb2_grpc
-    from apache_beam.runners.portability.portable_runner import TERMINAL_STATES
-
-    service = beam_job_api_pb2_grpc.JobServiceStub(grpc.insecure_channel(endpoint))
-    service.Cancel(api.CancelJobRequest(job_id=job_id), timeout=_CANCEL_SECONDS)
-    # The server passes the request on in the background, so it must not be stopped at once.
-    for event in service.GetStateStream(api.GetJobStateRequest(job_id=job_id), timeout=_CANCEL_SECONDS):
-        if event.state in TERMINAL_STATES:
-            return
-
-
-def cancel_dataflow_job(options: Any, job_id: str) -> None:
-    from apache_beam.runners.dataflow.internal.apiclient import DataflowApplicationClient
-
-    DataflowApplicationClient(options).modify_job_state(job_id, "JOB_STATE_CANCELLED")
-
-
-def _watch(server: subprocess.Popen[bytes], folder: str, secrets: Collection[str]) -> None:
+def _relay_output(server: subprocess.Popen[bytes], secrets: Collection[str], over: threading.Event) -> None:
     assert server.stdout is not None
     for line in server.stdout:
         with contextlib.suppress(OSError):  # whoever read the log may be gone
             os.write(2, hide(line.decode(errors="replace"), secrets).encode())
-    server.wait()
-    shutil.rmtree(folder, ignore_errors=True)
-    os._exit(0)
+    over.set()
+
+
+def _take_orders(orders: IO[bytes], latest: list[bytes], over: threading.Event) -> None:
+    with contextlib.suppress(EOFError, pickle.UnpicklingError):
+        while True:
+            latest[0] = pickle.load(orders)
+    over.set()
 
 
 def main() -> None:
-    (command, folder, secrets), server = pickle.load(sys.stdin.buffer), None
+    """Waits for the end of the stage's process or of the job server."""
+    orders = os.fdopen(0, "rb")  # Python would wait at exit for a thread that reads `sys.stdin`
+    (command, folder, secrets), server = pickle.load(orders), None
+    latest, over = [pickle.dumps(None)], threading.Event()
     if command:
         server = subprocess.Popen(
             command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, cwd=folder
         )
-        threading.Thread(target=_watch, args=(server, folder, secrets), daemon=True).start()
-    last = pickle.dumps(None)
+        threading.Thread(target=_relay_output, args=(server, secrets, over), daemon=True).start()
+    threading.Thread(target=_take_orders, args=(orders, latest, over), daemon=True).start()
     try:
-        with contextlib.suppress(EOFError, pickle.UnpicklingError):
-            while True:
-                last = pickle.load(sys.stdin.buffer)
-        if cancel := pickle.loads(last):
+        over.wait()
+        if cancel := pickle.loads(latest[0]):
             cancel()
     except Exception as error:
         print(

@@ -1,5 +1,7 @@
-"""`make test-cluster`: specs on a real Spark cluster give what they give on the DirectRunner."""
+"""`make test-cluster`: specs on a real Flink or Spark cluster give what they give on the DirectRunner."""
 
+import json
+import os
 import runpy
 import tempfile
 import threading
@@ -7,20 +9,24 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 from building import build
+from commands import shardmill as command
+from flink_cluster import FlinkCluster
+from local_cluster import ROOT, wait_for
 from shardmill._beam_jobs.cluster import leave_cluster
 from shardmill._flows.build import Build
 from shardmill._flows.worker import Worker, timed_out
-from spark_cluster import ENVIRONMENT, ROOT, SparkCluster, wait_for
+from spark_cluster import SparkCluster
 
 import shardmill
 from shardmill import progress
-from shardmill.errors import DataError, SpecError, TransientError
+from shardmill.errors import DataError, ShardmillError, SpecError, TransientError
 from shardmill.spec.load import make_spec, parse_yaml
 
 FLIGHTS = ROOT / "examples" / "flights"
+ENGINE = os.environ.get("SHARDMILL_TEST_ENGINE", "flink")
+CLUSTER = {"flink": FlinkCluster, "spark": SparkCluster}[ENGINE]
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +40,7 @@ def private(tmp_path_factory):
     """The driver's own disk, with its specs and its temporary files."""
     folder = tmp_path_factory.mktemp("driver")
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in {"TMPDIR": str(folder), **ENVIRONMENT}.items():
+        for name, value in {"TMPDIR": str(folder), **CLUSTER.environment}.items():
             patch.setenv(name, value)
         patch.setattr(tempfile, "tempdir", None)
         yield folder
@@ -42,7 +48,7 @@ def private(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, private):
-    with SparkCluster(tmp_path_factory.mktemp("spark"), [private]) as started:
+    with CLUSTER(tmp_path_factory.mktemp(ENGINE), [private]) as started:
         yield started
         leave_cluster()
 
@@ -70,12 +76,6 @@ def contents(summary):
     }
     found = {str(path.relative_to(top)): path.read_bytes() for top, paths in files.items() for path in paths}
     return found | {"rows": summary["rows"]}
-
-
-def job_servers(cluster):
-    """Processes whose command line names this cluster's own job server jar."""
-    jar = cluster.runner["options"]["spark_job_server_jar"]
-    return [each for each in psutil.process_iter(["cmdline"]) if jar in (each.info["cmdline"] or ())]
 
 
 @contextmanager
@@ -187,10 +187,11 @@ def test_a_workers_error_keeps_its_kind_and_words(cluster, shared, private):
 
 def test_a_misspelt_option_is_refused(cluster, flights, shared, private):
     runner = cluster.runner
-    runner["options"]["storage_levl"] = "DISK_ONLY"
-    with pytest.raises(SpecError, match="no option 'storage_levl' for spark. Did you mean 'storage_level'"):
+    meant = cluster.server_option
+    runner["options"][meant[:-1]] = 1
+    with pytest.raises(SpecError, match=f"no option '{meant[:-1]}' for {ENGINE}. Did you mean '{meant}'"):
         build(private, flights | {"store": str(shared / "misspelt"), "runner": runner})
-    assert not job_servers(cluster)
+    assert not cluster.job_servers()
 
 
 def test_ending_the_stage_cancels_the_job(cluster, flights, shared, private):
@@ -198,8 +199,8 @@ def test_ending_the_stage_cancels_the_job(cluster, flights, shared, private):
     spec = make_spec(flights | {"store": str(shared / "ended"), "runner": cluster.runner}, private)
 
     def end_once_running():
-        if cluster.state()["activeapps"]:
-            assert job_servers(cluster)
+        if cluster.running_jobs():
+            assert cluster.job_servers()
             raise timed_out()
 
     with (private / "ended.log").open("w") as log, cluster.stalled():
@@ -207,6 +208,42 @@ def test_ending_the_stage_cancels_the_job(cluster, flights, shared, private):
         worker.check = end_once_running
         with pytest.raises(TransientError, match="timeout"):
             Build(spec, worker, "ingest").run_stage("ingest")
-        wait_for(lambda: not cluster.state()["activeapps"] and not job_servers(cluster), "the job to end")
+        wait_for(lambda: not cluster.running_jobs() and not cluster.job_servers(), "the job to end")
     assert not any((shared / "ended").glob("ingest/*/*"))
     assert "did not confirm" not in (private / "ended.log").read_text()
+
+
+def test_a_store_that_workers_cannot_see_is_explained(cluster, flights, private):
+    with pytest.raises(ShardmillError, match=f"^The {ENGINE} job failed: .*cannot see the job's") as caught:
+        build(private, flights | {"store": "unshared", "runner": cluster.runner})
+    assert not caught.value.transient and "\n" not in str(caught.value)
+
+
+def test_the_command_runs_on_a_bucket_hides_secrets_and_its_work_is_reused_here(
+    cluster, s3, flights, private, prefect_home
+):
+    url, runner = s3.new_folder(), cluster.runner
+    months = Path(flights["sources"][0]["path"]).parent
+    for path in sorted(months.glob("*.csv"))[:2]:
+        s3.put(f"{url}/data/{path.name}", path.read_bytes())
+    runner["options"][cluster.name_option] = "${JOB_TITLE}"  # which the job server logs
+    spec = flights | {"sources": [{"path": f"{url}/data/*.csv"}], "store": f"{url}/store"}
+    (private / "flights.yaml").write_text(json.dumps(spec | {"runner": runner}))
+    login = {name: value for name, value in os.environ.items() if name.startswith("AWS_")}
+    environment = prefect_home | cluster.environment | login | {"JOB_TITLE": "hunter2-nightly"}
+    with cluster.python_workers_given(login):
+        done = command(private, "run", "flights.yaml", "--until", "materialize", "--json", env=environment)
+    assert done.returncode == 0, done.stderr
+    assert sum(name.startswith("hunter2-nightly") for name in cluster.ended_jobs()) >= 3
+    log = s3.get(json.loads(done.stdout)["log"]).decode()
+    assert "(hidden)" in log and "hunter2" not in log + done.stdout + done.stderr
+    wait_for(lambda: not cluster.job_servers(), "the job server to stop")
+
+    there, here = build(private, spec), build(private, spec | {"store": "here"})
+    assert not any(result.ran for result in there.results.values())
+    for ours, theirs in zip(*(batches(each) for each in (here, there)), strict=True):
+        np.testing.assert_equal(theirs, ours)
+
+
+def batches(run):
+    return shardmill.Dataset.open(run.summary["dataset"]).batches("train", 10_000, shuffle=True)

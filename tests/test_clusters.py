@@ -16,6 +16,7 @@ import pytest
 from apache_beam.internal import pickler
 from building import build
 from commands import write_part
+from local_cluster import ROOT, bare_python, wait_for
 from shardmill._beam_jobs import ingest, reports, runner
 from shardmill._beam_jobs.cluster import leave_cluster
 from shardmill._beam_jobs.cluster_options import ClusterOptions
@@ -23,7 +24,6 @@ from shardmill._beam_jobs.job_keeper import Keeper
 from shardmill._beam_jobs.parcels import Packer, read_parcels, write_parcels
 from shardmill._beam_jobs.shipped_hook import shipping_hook
 from shardmill._beam_jobs.shipping import shipped
-from spark_cluster import ROOT, bare_python, wait_for
 
 from shardmill import progress
 from shardmill.errors import DataError, ShardmillError, SpecError, TransientError, listing
@@ -83,6 +83,7 @@ def test_the_profiles_pass_beams_validation_and_reach_it(offline, name, wanted):
         ("flink", {"flink_version": "1.4"}, "flink_version: invalid choice"),
         ("flink", {"parallelism": "many"}, "parallelism: invalid int value"),
         ("flink", {"flink_submit_uber_jar": True}, "could not be cancelled"),
+        ("flink", {"attached_mode": False}, "could not be cancelled"),
         ("flink", {"--flink_master": "there"}, "without dashes"),
         ("flink", {"flink_master": "${NO_SUCH_VARIABLE}"}, "NO_SUCH_VARIABLE, which is unset"),
         ("spark", {"environment_type": "LOOPBACK", "environment_config": "x"}, "not compatible"),

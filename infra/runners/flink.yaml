@@ -1,11 +1,11 @@
-# Paste into a spec. These options pass Beam's validation; they have not been run on Flink.
+# Paste into a spec. `make test-cluster` runs options like these on Flink 2.1.
 runner:
   type: flink
   workers: 32                              # Flink's `parallelism`
   temp_dir: /mnt/shared/tmp                # only for a `preprocessing_fn`
   options:
     flink_master: flink-jobmanager:8081
-    flink_version: "2.2"
+    flink_version: "2.1"                   # the cluster's own
     # Beside each task manager: python -m apache_beam.runners.worker.worker_pool_main --service_port 50000
     environment_type: EXTERNAL
     environment_config: localhost:50000

@@ -1,4 +1,4 @@
-# Paste into a spec. `make test-cluster` runs options like these on Spark 3.5.
+# Paste into a spec. `make test-cluster ENGINE=spark` runs options like these on Spark 3.5.
 runner:
   type: spark
   workers: 32                              # tasks at once: the executors' cores together

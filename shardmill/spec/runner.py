@@ -15,6 +15,7 @@ _REFUSED_OPTIONS = {
     "pickle_library": "Shardmill's code reaches the workers through Beam's default",
     "save_main_session": "workers need nothing of the main session",
     "no_wait_until_finish": _OUTLIVES,
+    "attached_mode": _OUTLIVES,
     "flink_submit_uber_jar": _OUTLIVES,
     "spark_submit_uber_jar": _OUTLIVES,
     "dry_run": _NOT_RUN,
