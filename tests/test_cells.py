@@ -1,11 +1,12 @@
 """How cells become numbers, tokens, lists and kept values."""
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from reading import read, readers, saved
 
-from shardmill.errors import DataError
+from shardmill.errors import DataError, SpecError
 
 BIG_ID = 9007199254740993
 
@@ -116,6 +117,38 @@ def test_a_shape_flattens_nested_lists_and_rejects_other_sizes(tmp_path):
     for result in (from_parquet(tmp_path, cells, feature), from_csv(tmp_path, map(str, cells), feature)):
         assert result.columns["x"] == [[1, 2, 3, 4], []]
         assert [each.reason for each in result.rejects] == ["does not have the 4 values of its shape"]
+
+
+def test_axes_in_another_order_are_rejected_and_not_scrambled(tmp_path):
+    feature, right = {"type": "number_list", "shape": [3, 2]}, np.arange(6.0).reshape(3, 2)
+    cells = [right.tolist(), right.T.tolist(), []]
+    for result in (from_parquet(tmp_path, cells, feature), from_csv(tmp_path, map(str, cells), feature)):
+        assert result.columns["x"] == [[0, 1, 2, 3, 4, 5], []]
+        assert [each.reason[:38] for each in result.rejects] == ["has other axes than its shape, [3, 2];"]
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([right.T], order="C"))
+    assert len(from_parquet(tmp_path, tensors, feature).rejects) == 1
+    assert from_parquet(tmp_path, tensors, feature | {"shape": [2, 3]}).columns["x"] == [[0, 2, 4, 1, 3, 5]]
+    permuted = pa.FixedShapeTensorArray.from_numpy_ndarray(np.zeros((2, 3, 3)).transpose(0, 2, 1))
+    with pytest.raises(DataError, match="stored transposed"):
+        from_parquet(tmp_path, permuted, feature | {"shape": [3, 3]})
+    for shape in ([6], [2, 3], [2, 3, 1]):
+        assert not from_parquet(tmp_path, cells[1:], feature | {"shape": shape}).rejects
+
+
+def test_bytes_are_spelt_as_text_is(tmp_path):
+    cells = [b"True", b"1.0", b" FALSE\xc2\xa0", b"?", b"\xff ", None]
+    pq.write_table(pa.table({"x": range(6), "y": cells}), tmp_path / "t.parquet")
+    label = {"column": "y", "task": "multiclass"}
+    result = read(tmp_path / "t.parquet", {"x": "number"}, label=label, trim=True, missing="?")
+    assert result.columns["label"] == ["true", "1", "false", "", "\udcff", ""]
+
+
+def test_the_label_under_another_spelling_is_no_feature(tmp_path):
+    label = {"column": "Arr Delay", "above": 15}
+    with pytest.raises(SpecError, match="features.arr_delay is the label column"):
+        read(saved(tmp_path, "Arr Delay\n20\n"), {"arr_delay": "number"}, label=label)
+    both = read(saved(tmp_path, "Arr Delay,arr_delay\n20,3\n"), {"arr_delay": "number"}, label=label)
+    assert both.columns == {"arr_delay": [3], "label": [20]}
 
 
 @pytest.mark.parametrize(("cells", "feature"), [([[1]], "number"), ([[1]], "category"), ([1], "number_list")])

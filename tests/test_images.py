@@ -195,8 +195,9 @@ def test_other_formats_and_huge_files_are_rejected_not_overlooked(tmp_path, monk
     assert "the limit is" in reasons["cat/b.jpg"]
 
 
-def test_split_folders_are_not_taken_for_classes(tmp_path):
-    for name in ("train/cat/a.png", "val/cat/a.png"):
+@pytest.mark.parametrize("tops", ["train val", "train test extra", "val test", "test"])
+def test_split_folders_are_not_taken_for_classes(tmp_path, tops):
+    for name in (f"{top}/cat/a.png" for top in tops.split()):
         saved(tmp_path / "photos", FILES["png"], name)
     with pytest.raises(SpecError, match="look like splits"):
         planned(tmp_path, FOLDERS, label=CLASSES)

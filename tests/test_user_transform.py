@@ -1,6 +1,8 @@
 """A `preprocessing_fn` as it would be written for TFX."""
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 import tensorflow_transform as tft
@@ -8,6 +10,9 @@ from building import build
 
 import shardmill
 from shardmill.errors import ShardmillError, SpecError
+from shardmill.fingerprints import Fingerprints
+from shardmill.reading.tfx_schema import input_fields, schema_text
+from shardmill.spec.load import make_spec
 
 SCHEMA = """
 feature { name: "fare" type: FLOAT presence { min_fraction: 1 } shape { dim { size: 1 } } }
@@ -88,6 +93,13 @@ def test_without_a_schema_one_is_inferred(tmp_path):
     assert train["twice"].tolist() == [[20], [40], [60], [100], [120]]
     assert train["tips_mask"][:, 0].tolist() == [True, False, True, True, True]
     assert train["label"].tolist() == [1, 0, 1, 1, 0]
+
+
+def test_nan_and_empty_bytes_make_an_inferred_column_sparse(tmp_path):
+    pq.write_table(pa.table({"a": [1.0, np.nan], "b": [b"x", b""], "c": [1.0, 2.0]}), tmp_path / "t.parquet")
+    keys = {"name": "t", "sources": {"path": "t.parquet"}, "transform": {"preprocessing_fn": "f.py:f"}}
+    fields = input_fields(schema_text(make_spec(keys, tmp_path), Fingerprints()))
+    assert {field.column: field.required for field in fields} == {"a": False, "b": False, "c": True}
 
 
 @pytest.mark.parametrize(

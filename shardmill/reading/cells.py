@@ -11,6 +11,7 @@ MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "<NA>", "\\
 # Fair names for a category, but never a number or a time.
 _MISSING_QUANTITY = (*MISSING, "None", "none", "NaT", "-")
 _PADDING = " \t\u00a0"
+_PADDED_BYTES = r"^(?:[ \t]|\xc2\xa0)+|(?:[ \t]|\xc2\xa0)+$"
 
 
 class Unreadable(Exception):
@@ -33,10 +34,14 @@ class Habits:
     folders: tuple[Path, ...] = ()  # that its paths to images may be relative to
 
     def trimmed(self, text: pa.Array) -> pa.Array:
-        return pc.utf8_trim(text, _PADDING) if (self.hand_typed if self.trim is None else self.trim) else text
+        if not (self.hand_typed if self.trim is None else self.trim):
+            return text
+        if is_bytes(text.type):
+            return pc.replace_substring_regex(text, _PADDED_BYTES, "")
+        return pc.utf8_trim(text, _PADDING)
 
     def as_tokens(self, text: pa.Array) -> pa.Array:
-        """Trimmed if need be, with "" for missing."""
+        """Text or bytes, trimmed if need be, with "" for missing."""
         text = self.trimmed(text)
         spellings = self.missing if self.missing is not None else MISSING if self.hand_typed else ()
         if spellings:

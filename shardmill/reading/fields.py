@@ -28,7 +28,7 @@ class Field:
     format: str | None = None
     unit: str | None = None
     timezone: str = "UTC"
-    shape: tuple[int, ...] = ()  # of an image
+    shape: tuple[int, ...] = ()  # of an image or a list
     raw: bool = False  # an image or text stays as the exported model takes it: checked, but not taken apart
 
 
@@ -61,7 +61,8 @@ def feature_field(name: str, feature: features.AnyFeature) -> Field:
         case features.Number():
             return Field(name, column, "number")
         case features.NumberList(shape=shape):
-            return Field(name, column, "number", is_list=True, size=math.prod(shape) if shape else None)
+            size = math.prod(shape) if shape else None
+            return Field(name, column, "number", is_list=True, size=size, shape=tuple(shape or ()))
         case features.Category():
             return Field(name, column, "token")
         case features.CategoryList():

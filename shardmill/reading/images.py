@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 from shardmill.objects.path import ObjectPath
 from shardmill.reading.cells import Habits, Unreadable, decoded, floats, is_bytes, is_list, is_text, plain
 from shardmill.reading.fields import Field
-from shardmill.reading.lists import lengths_of, sum_by_row
+from shardmill.reading.lists import lengths_of, sum_by_row, tensor_axes
 from shardmill.sources.base import PIECE_BYTES, Batch, Partition, Source
 
 Faults = list[tuple[np.ndarray, str]]
@@ -57,8 +57,7 @@ def _part(batch: Batch, start: int, rows: int) -> Batch:
 
 
 def to_images(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:
-    if isinstance(cells.type, pa.FixedShapeTensorType):
-        _check_axes(cells.type.shape, field.shape)
+    _check_axes(tensor_axes(cells.type), field.shape)
     cells = plain(cells)
     if is_list(cells.type) and is_bytes(cells.type.value_type):  # as a tf.Example holds a file
         cells = pc.if_else(lengths_of(cells) == 1, cells, None)

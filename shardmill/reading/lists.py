@@ -1,5 +1,6 @@
 """List cells as flat values and lengths."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,6 +29,7 @@ class Flat:
     values: pa.Array
     lengths: np.ndarray
     unparsed: np.ndarray  # rows whose text is not a list
+    misshapen: np.ndarray  # rows that have as many axes as the field's shape, and other sizes
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:
@@ -73,15 +75,28 @@ def spelt_lists(text: pa.Array) -> pa.Array:
     return sql.evaluate(_AS_LIST, text)
 
 
+def tensor_axes(kind: pa.DataType) -> tuple[int, ...]:
+    """Empty for anything but Arrow's tensor type."""
+    if not isinstance(kind, pa.FixedShapeTensorType):
+        return ()
+    if kind.permutation and kind.permutation != sorted(kind.permutation):
+        raise Unreadable("its tensors are stored transposed. Save them from `np.ascontiguousarray`")
+    return tuple(kind.shape)
+
+
 def flatten(cells: pa.Array, field: Field, habits: Habits) -> Flat:
     """A null list is an empty one. Lists of lists flatten in row-major order, given a `shape`."""
+    misshapen, unparsed = np.zeros((2, len(cells)), bool)
+    if (axes := tensor_axes(cells.type)) and len(axes) == len(field.shape):
+        misshapen = flags(cells.is_valid()) & (axes != field.shape)
     cells = plain(cells)
-    unparsed = np.zeros(len(cells), bool)
     if pa.types.is_null(cells.type):
-        return Flat(cells[:0], np.zeros(len(cells), np.int64), unparsed)
+        return Flat(cells[:0], np.zeros(len(cells), np.int64), unparsed, misshapen)
     if is_text(cells.type):
         spellings, positions = distinct(decoded(cells))
         text = habits.as_quantities(spellings)
+        if len(field.shape) > 1:
+            misshapen = _spelt_with_other_axes(text, field.shape)[positions]
         if field.size:
             text = pc.replace_substring_regex(
                 pc.replace_substring_regex(text, r"\[[\[\s]*", "["), r"[\]\s]*\]", "]"
@@ -97,8 +112,30 @@ def flatten(cells: pa.Array, field: Field, habits: Habits) -> Flat:
             row = int((sum_by_row(wide, lengths) > 0).argmax())
             raise Unreadable("a step holds several values, which needs a number_list with a `shape`", row)
         values = first_values(values)
+    if len(field.shape) > 1:
+        misshapen = misshapen | _nested_with_other_axes(cells, field.shape)
     while is_list(values.type):
         if not field.size:
             raise Unreadable("it holds lists of lists, which only a number_list with a `shape` can take")
         values, lengths = values.flatten(), sum_by_row(lengths_of(values), lengths)
-    return Flat(values, lengths, unparsed)
+    return Flat(values, lengths, unparsed, misshapen)
+
+
+def _nested_with_other_axes(cells: pa.Array, shape: tuple[int, ...]) -> np.ndarray:
+    values, lengths = cells.flatten(), lengths_of(cells)
+    differs = (lengths > 0) & (lengths != shape[0])
+    for size in shape[1:]:
+        if not is_list(values.type):
+            return np.zeros_like(differs)
+        inner = lengths_of(values)
+        differs |= sum_by_row(inner != size, lengths) > 0
+        values, lengths = values.flatten(), sum_by_row(inner, lengths)
+    return np.zeros_like(differs) if is_list(values.type) else differs
+
+
+def _spelt_with_other_axes(text: pa.Array, shape: tuple[int, ...]) -> np.ndarray:
+    """By the brackets and commas alone."""
+    wanted = functools.reduce(lambda inner, size: f"[{','.join([inner] * size)}]", reversed(shape), "")
+    marks = pc.replace_substring_regex(text, r"[^\[\],]+", "")
+    as_deep = pc.match_substring_regex(marks, rf"^\[{{{len(shape)}}}[^\[]")
+    return flags(pc.and_(as_deep, pc.not_equal(marks, wanted)))

@@ -11,13 +11,8 @@ def to_tokens(cells: pa.Array, habits: Habits, as_class: bool = False) -> pa.Dic
     """Bytes in a dictionary, with no nulls: missing is the empty token. Entries may repeat or go unused."""
     _refuse_nested(plain(cells[:0]).type)
     values, positions = distinct(cells)
-    if is_bytes(values.type):
-        tokens = values.cast(pa.large_binary()).fill_null(b"")
-        if habits.missing:
-            tokens = pc.if_else(pc.is_in(tokens, pa.array(habits.missing, tokens.type)), tokens[-1], tokens)
-    else:
-        text = habits.as_tokens(_spelt(values))
-        tokens = (class_names(text) if as_class else text).cast(pa.large_binary())
+    tokens = habits.as_tokens(values.cast(pa.large_binary()) if is_bytes(values.type) else _spelt(values))
+    tokens = (class_names(tokens) if as_class else tokens).cast(pa.large_binary())
     index_type = np.int8 if len(tokens) <= 2**7 else np.int16 if len(tokens) <= 2**15 else np.int32
     return pa.DictionaryArray.from_arrays(positions.astype(index_type, copy=False), tokens, safe=False)
 
@@ -25,9 +20,8 @@ def to_tokens(cells: pa.Array, habits: Habits, as_class: bool = False) -> pa.Dic
 def class_names(text: pa.Array) -> pa.Array:
     """One name for a class that exports spell differently: `1.0` is `1`, and `TRUE` is `true`."""
     text = pc.replace_substring_regex(text, r"^(-?\d+)[.,]0+$", r"\1")
-    return pc.if_else(
-        pc.match_substring_regex(text, "^(?:TRUE|True|FALSE|False)$"), pc.ascii_lower(text), text
-    )
+    text = pc.replace_substring_regex(text, "^T(?:RUE|rue)$", "true")
+    return pc.replace_substring_regex(text, "^F(?:ALSE|alse)$", "false")
 
 
 def _spelt(values: pa.Array) -> pa.Array:

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import limits
-from shardmill.errors import DataError, suggest
+from shardmill.errors import DataError, SpecError, suggest
 from shardmill.reading import lists, numbers
 from shardmill.reading.cells import Habits, Unreadable, decoded, flags, is_bytes, is_list, is_text, plain
 from shardmill.reading.fields import Field, Reading
@@ -66,7 +66,16 @@ class PartitionReader:
                 raise MissingColumnError(f"{partition.name} has no column {name!r}. {hint}")
         self._fields = [field for field in reading.fields if field.column in self._names]
         self._exact = {column.name for column in self._schema if column.metadata == EXACT_DIGITS}
+        self._check_label_is_no_input()
         self._check_types()
+
+    def _check_label_is_no_input(self) -> None:
+        """The spec refuses one name used twice; only here is it known that two spellings are one column."""
+        labels = {self._names[field.column] for field in self._fields if field.name == "label"}
+        for field in self._fields:
+            is_input = field.name.isidentifier() and field.name not in ("label", "weight")
+            if is_input and field.kind != "keep" and self._names[field.column] in labels:
+                raise SpecError(f"features.{field.name} is the label column; remove it, or make it `keep`.")
 
     def _check_types(self) -> None:
         types = {field.name: field.type for field in self._schema}
@@ -210,14 +219,14 @@ def _convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, F
     if field.wrap and not is_list(kind) and not (field.is_list and is_text(kind)):
         values, faults = _convert_values(cells, field, habits)
         present = ~is_missing(values)
-        values, lengths = values.filter(present), present.astype(np.int64)
+        values, lengths, misshapen = values.filter(present), present.astype(np.int64), np.zeros_like(present)
     else:
         flat = lists.flatten(cells, field, habits)
         # The commas of a list separate its values, so they are never decimal marks.
         values, inner = _convert_values(flat.values, field, Habits(missing=habits.missing, trim=habits.trim))
         if field.wrap and field.kind == "integer":
             inner.append((is_missing(values), "is missing"))
-        lengths = flat.lengths
+        lengths, misshapen = flat.lengths, flat.misshapen
         faults = [(flat.unparsed, "is not a list such as [1, 2]")]
         faults += [
             (lists.sum_by_row(bad, lengths) > 0, f"holds a value that {why}")
@@ -233,6 +242,7 @@ def _convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, F
         faults.append(
             ((lengths != field.size) & (lengths > 0), f"does not have the {field.size} values of its shape")
         )
+        faults.append((misshapen, f"has other axes than its shape, {list(field.shape)}; none are transposed"))
     return lists.nest(values, lengths), faults
 
 

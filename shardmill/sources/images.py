@@ -135,7 +135,9 @@ def _class_of(name: str) -> str | None:
 
 def _check_class_folders(pattern: str, names: Sequence[str]) -> None:
     splits = {top for name in names if name.count("/") > 1 and (top := name.partition("/")[0])}
-    if "train" in map(str.lower, splits) and set(map(str.lower, splits)) <= _SPLIT_NAMES:
+    named = [top for top in splits if top.lower() in _SPLIT_NAMES]
+    # One such name among others may be a class: a train is a vehicle too.
+    if len(named) > 1 or (named and all(name.startswith(f"{named[0]}/") for name in names)):
         raise SpecError(
             f"sources: the folders in {pattern!r} look like splits, not classes ({listing(sorted(splits))}). "
             "Give each its own source, with `split`."

@@ -29,7 +29,8 @@ class _Piece:
 class ParquetSource(FileSource):
     def schema(self, partition: Partition) -> pa.Schema:
         with _explained(partition):
-            return flatten_structs(_footer(partition).schema.to_arrow_schema().empty_table()).schema
+            stored = _footer(partition).schema.to_arrow_schema()
+        return flatten_structs(pa.Table.from_batches([], stored)).schema  # `empty_table` fails on tensors
 
     def pieces(self, partition: Partition) -> list[_Piece]:
         with _explained(partition):
