@@ -29,12 +29,13 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="shardmill", description="Raw data to a servable model, from one spec file.")
+    # An abbreviation that works today would break when a later flag shares it.
+    about = "Raw data to a servable model, from one spec file."
+    parser = _Parser(prog="shardmill", description=about, allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"shardmill {metadata.version('shardmill')}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def command(function: Any, text: str, with_spec: bool = True) -> argparse.ArgumentParser:
-        # An abbreviation that works today would break when a later flag shares it.
         each = commands.add_parser(function.__name__[1:], help=text, description=text, allow_abbrev=False)
         each.set_defaults(command=function)
         if with_spec:

@@ -63,6 +63,11 @@ MISTAKES = [
     ("split", "{eval: 10%}", "split.eval: should be a number, such as 0.1 (got '10%')."),
     ("split", "{eval: 0.5, test: 0.5}", "split: eval and test together must be below 1"),
     ("memory", "lots", "memory: should be 'auto', or should be a size, such as 512MiB or 4GiB (got 'lots')."),
+    ("memory", "4096", "memory: should be 'auto', or should be a size, such as 512MiB or 4GiB (got 4096)."),
+    ("memory", "1,5GiB", "should be a size, such as 512MiB or 4GiB (got '1,5GiB')."),
+    ("memory", "512m", "should be a size"),
+    ("dataset", "{shard_size: 128}", "shard_size: should be a size, such as 512MiB or 4GiB (got 128)."),
+    ("dataset", "{shard_size: 1MB, shards_per_partition: 2}", "or `shards_per_partition`, not both"),
     ("stages", "{train: {timeout: 1 day}}", "stages.train.timeout: write a duration such as 30s"),
     ("transform", "{preprocessing_fn: f}", "transform.preprocessing_fn: write FILE.py:FUNCTION (got 'f')."),
     ("dataset", "{layout: rows, float_dtype: float16}", "use `layout: blocks` for float16."),
@@ -126,6 +131,11 @@ def test_numbers_may_be_spelt_in_any_usual_way(load):
         features="{x: {type: number, log: True}}",
         stages="{train: {timeout: 1.5h}, ingest: {timeout: 90}, analyze: {timeout: 0.50}}",
         memory="4GiB",
+        dataset="{shard_size: 1.5 mb}",
+    )
+    assert (spec.dataset.shard_size, load(dataset="{shard_size: 5000}").dataset.shard_size) == (
+        1_500_000,
+        5000,
     )
     train = spec.train
     assert (train.steps, train.learning_rate, train.batch_size, train.seed) == (100_000, 0.001, 1024, 10)
@@ -137,6 +147,8 @@ def test_a_key_left_empty_takes_its_default_unless_null_means_something(load):
     assert load(train="", split="{eval: }", gate="").model_dump() == load().model_dump()
     assert load(train="{patience: null}").train.patience is None
     assert load(gate="[]").gate == []
+    spec = load(label="{column: y, above: 1, task: }", model="{build: m.py:f, hidden: }", stages="{train: }")
+    assert (spec.label.task, spec.model.build, spec.stages) == ("binary", "m.py:f", {})
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16-le", "utf-16-be"])

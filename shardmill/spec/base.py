@@ -1,6 +1,7 @@
 """What all parts of a spec share: strictness, and quantities written with units."""
 
 import re
+from functools import partial
 from typing import Annotated, Any, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
@@ -20,7 +21,7 @@ class Section(BaseModel):
         for name, field in cls.model_fields.items():
             key = field.alias or name
             value, kinds = document.get(key), types_in(field.annotation)
-            if value is None and type(None) not in kinds:
+            if value is None and (type(None) not in kinds or field.default is None):
                 document.pop(key, None)  # a key with nothing after it, as when its lines are commented out
             elif isinstance(value, bool) and (int in kinds or float in kinds):
                 raise ValueError(f"`{key}` takes a number, not {_as_text(value)}")
@@ -61,6 +62,14 @@ def as_period(value: Any) -> float:
     return _as_seconds(value)
 
 
+def _as_size(least_bare: int, value: Any) -> Any:
+    """pydantic would read `1,5GiB` as one byte, and `4`, meant as gigabytes, as four."""
+    size = re.fullmatch(r"(\d*\.?\d+) ?((?:[KMGTP]i?)?B)?", str(value), re.IGNORECASE)
+    if not size or (not size[2] and float(size[1]) < least_bare):
+        raise ValueError("should be a size, such as 512MiB or 4GiB")
+    return value
+
+
 def _check_hook(value: str) -> str:
     if not re.fullmatch(r".+\.py:\w+", value):
         raise ValueError("write FILE.py:FUNCTION")
@@ -72,6 +81,7 @@ Text = Annotated[str, BeforeValidator(_as_text)]
 Texts = Annotated[list[Text], OneOrMany]
 Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(gt=0)]
 Period = Annotated[float, BeforeValidator(as_period), Field(gt=0)]
-Bytes = Annotated[ByteSize, Field(gt=0)]
+Bytes = Annotated[ByteSize, BeforeValidator(partial(_as_size, 2**12)), Field(gt=0)]
+Memory = Annotated[ByteSize, BeforeValidator(partial(_as_size, 2**20)), Field(gt=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Hook = Annotated[str, AfterValidator(_check_hook)]

@@ -121,8 +121,8 @@ class LabelSpec(Section):
     @model_validator(mode="before")
     @classmethod
     def _imply_binary(cls, value: Any) -> Any:
-        if isinstance(value, dict) and value.keys() & {"above", "positive"}:
-            return {"task": "binary", **value}
+        if isinstance(value, dict) and any(value.get(key) is not None for key in ("above", "positive")):
+            return {**value, "task": value.get("task") or "binary"}
         return value
 
     @model_validator(mode="after")

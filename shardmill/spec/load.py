@@ -14,6 +14,7 @@ from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
 
 from shardmill.errors import SpecError, listing, shown, suggest
+from shardmill.objects.names import is_url
 from shardmill.spec.base import types_in
 from shardmill.spec.pipeline import Spec
 
@@ -43,8 +44,6 @@ _PLAIN_WORDING = {
     "float_type": "should be a number, such as 0.1",
     "bool_parsing": "should be true or false",
     "bool_type": "should be true or false",
-    "byte_size": "should be a size, such as 512MiB or 4GiB",
-    "byte_size_unit": "should be a size, such as 512MiB or 4GiB",
     "union_tag_not_found": "needs a `type`, such as number or category",
 }
 
@@ -137,7 +136,7 @@ def _describe(errors: list[ErrorDetails], document: Any, origin: str) -> str:
         if text[-1] not in ".?":
             value = faults[0]["input"]
             hidden = (
-                isinstance(value, dict | list) or "://" in str(value) or key.endswith(("database", "launch"))
+                isinstance(value, dict | list) or is_url(str(value)) or key.endswith(("database", "launch"))
             )
             text += "." if hidden else f" (got {'null' if value is None else shown(value)})."
         lines.append(": ".join(filter(None, (origin, key, text))))

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     ByteSize,
@@ -19,7 +19,7 @@ from shardmill.errors import suggest
 from shardmill.files import as_path
 from shardmill.limits import MIB
 from shardmill.objects.names import check_url
-from shardmill.spec.base import Bytes, Hook, OneOrMany, Seconds, Section, Text, Texts
+from shardmill.spec.base import Bytes, Hook, Memory, OneOrMany, Seconds, Section, Text, Texts
 from shardmill.spec.checks import ChecksSpec
 from shardmill.spec.features import Feature, Image, Keep, LabelSpec
 from shardmill.spec.runner import RunnerSpec
@@ -61,6 +61,12 @@ class DatasetSpec(Section):
             raise ValueError("a tf.Example row holds only float32; use `layout: blocks` for float16")
         return self
 
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if self.shards_per_partition and "shard_size" in self.model_fields_set:
+            raise ValueError("give `shard_size` or `shards_per_partition`, not both (set the other to null)")
+        return self
+
 
 class GateRule(Section):
     metric: str
@@ -99,7 +105,7 @@ class Spec(Section):
     gate: Annotated[list[GateRule], OneOrMany] | None = None
     stages: dict[Stage, StageSpec] = Field(default_factory=dict)
     runner: RunnerSpec = Field(default_factory=RunnerSpec)
-    memory: Literal["auto"] | Bytes = "auto"
+    memory: Literal["auto"] | Memory = "auto"
     until: Stage | None = None
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     report: ReportSpec = Field(default_factory=ReportSpec)
@@ -133,6 +139,13 @@ class Spec(Section):
         if not re.fullmatch(r"\w[\w.-]{0,99}", name):
             raise ValueError("use up to 100 letters, digits, '_', '-' and '.'")
         return name
+
+    @field_validator("stages", mode="before")
+    @classmethod
+    def _without_empty_stages(cls, stages: Any) -> Any:
+        if not isinstance(stages, dict):
+            return stages
+        return {stage: keys for stage, keys in stages.items() if keys is not None}
 
     @field_validator("store")
     @classmethod
