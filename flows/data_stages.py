@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from shardmill import progress
-from shardmill.errors import DataError
+from shardmill.errors import DataError, listing
 from shardmill.features.fitted import transform_folder
 from shardmill.files import for_each, write_json
 from shardmill.fingerprints import Fingerprints, NotHashedYet, Remembered
@@ -15,7 +15,7 @@ from .baseline import Baseline
 from .context import Context, StageResult
 from .display import plural, size
 from .ingesting import ensure_cut, ensure_ingested
-from .partitions import Ingested, check_windows, count_rows, place_in_time, usable_rows
+from .partitions import Ingested, check_time_split, check_windows, count_rows, place_in_time, usable_rows
 from .planning import planning
 from .training_data import TrainingData
 
@@ -50,6 +50,9 @@ def ingest(run: Context) -> StageResult:
             fingerprints.save(listed_all=False)
     was_cut = _cut(run, artifacts)
     check_windows(run.plan.tasks, artifacts, run.partitions)
+    check_time_split(run.spec, run.partitions)
+    if run.store.accepted.exists():
+        _warn_of_late_files(run, made)
     rows = run.summary["rows"] = count_rows(run.partitions)
     what = f"{rows['read']:,} rows"
     if any(source.window for source in run.spec.sources):
@@ -57,6 +60,14 @@ def ingest(run: Context) -> StageResult:
         run.summary["rows_outside_window"] = outside
         what += f" in the window, and {outside:,} before it,"
     return _per_partition([task.slot for task in run.plan.tasks], made, what, was_cut)
+
+
+def _warn_of_late_files(run: Context, made: set[str]) -> None:
+    """Wrong dates would otherwise leave the model to go stale without a word."""
+    kept = {each.name for each in run.partitions}
+    late = [task.partition.name for task in run.plan.tasks if task.slot.key in made]
+    if len(late) < len(run.plan.tasks) and (late := [name for name in late if name not in kept]):
+        progress.emit(progress.Note(f"New, but wholly before the window: {listing(late)}.", warning=True))
 
 
 def _ingest_planned(run: Context) -> tuple[list[Artifact], set[str]]:

@@ -14,6 +14,7 @@ from shardmill.tallies import sum_counts
 from shardmill.tasks import CutTask, IngestTask
 
 from . import keys
+from .display import plural
 
 _FEW_ROWS = 100
 _ACCOUNTED = ("train", "eval", "test", "rejected", "unlabelled")
@@ -72,7 +73,8 @@ def place_in_time(
             start, held_out, tested = (
                 each if each >= first else first - 1 for each in (start, held_out, tested)
             )
-            if start == last:
+            # The few rows left of a mostly unreadable file do not tell its age, so `validate` is to see it.
+            if start == last and artifact.info["rows"]["rejected"] <= usable_rows([artifact]):
                 continue
             if start >= first or held_out < last:
                 bounds = start, held_out, tested
@@ -105,12 +107,32 @@ def check_windows(
             each for task, each in zip(tasks, artifacts, strict=True) if task.source is source
         )
         if inside and rows < _FEW_ROWS and rows * _FEW_ROWS < total:
-            last, name = max((span[1], each.name) for each in inside if (span := _span(each.used)))
             raise DataError(
-                f"The window holds only {rows:,} of {total:,} rows. It counts back from the newest, in "
-                f"{name}, which is of {datetime.fromtimestamp(last, UTC):%Y-%m-%d %H:%M}. Check that date, "
-                "or widen `window`."
+                f"The window holds only {rows:,} of {total:,} rows. {_counts_back(inside)} "
+                "Check that date, or widen `window`."
             )
+
+
+def check_time_split(spec: Spec, kept: Sequence[Ingested]) -> None:
+    """One date that lies ahead would push all the real rows out of the newest split."""
+    parts = [each for each in kept if spec.split.by and not each.task.source.spec.split]
+    chunks = [chunk for each in parts for chunk in each.used.info["chunks"] if chunk["split"] == "train"]
+    if not (times := [time for chunk in chunks for time in chunk["times"]]):
+        return
+    rows = count_rows(parts)
+    newest, length = ("test", spec.split.test) if spec.split.test else ("eval", spec.split.eval)
+    usual = rows["train"] * length / max(max(times) - min(times), length)
+    if rows[newest] < _FEW_ROWS and rows[newest] * _FEW_ROWS < usual:
+        raise DataError(
+            f"The {newest} split holds only {plural(rows[newest], 'row')}, where the train rows suggest "
+            f"{usual:,.0f}. {_counts_back(parts)} Check that date, or widen `split.{newest}`."
+        )
+
+
+def _counts_back(partitions: Sequence[Ingested]) -> str:
+    last, name = max((span[1], each.name) for each in partitions if (span := _span(each.used)))
+    when = datetime.fromtimestamp(last, UTC)
+    return f"It counts back from the newest, in {name}, which is of {when:%Y-%m-%d %H:%M}."
 
 
 def count_rows(partitions: Sequence[Ingested]) -> dict[str, int]:

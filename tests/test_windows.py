@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 from building import build
+from nights import listening
 from shardmill._flows import upkeep
 from shardmill._flows.status import status
 
@@ -133,6 +134,27 @@ def test_one_mistyped_year_does_not_empty_a_window(tmp_path):
     sources = [{"path": "data", "window": "30d", "window_by": "day"}]
     with pytest.raises(DataError, match="only 1 of 301 rows.*data/a.csv, which is of 2062-03-01"):
         build(tmp_path, SPEC | {"sources": sources, "split": {"eval": 0}})
+
+
+def test_one_date_ahead_does_not_become_the_eval_split(tmp_path):
+    days = ["2026-03-01"] * 200 + ["2026-03-02"] * 200 + ["2026-03-04"]
+    write(tmp_path / "data/a.csv", id=range(401), x=range(401), day=days)
+    with pytest.raises(DataError, match="eval split holds only 1 row,.*data/a.csv, which is of 2026-03-04"):
+        build(tmp_path, SPEC)
+
+
+def test_a_new_file_with_wrong_dates_does_not_vanish_behind_the_window(tmp_path):
+    write(tmp_path / "data/a.csv", id=[0, 1], x=[1, 2], day=["2026-03-01", "2026-03-02"])
+    build(tmp_path, SPEC)
+    write(tmp_path / "data/b.csv", id=[2], x=[3], day=["1970-01-01"])
+    with listening() as notes:
+        assert ids(build(tmp_path, SPEC)) == {"train": [0], "eval": [1], "test": []}
+    assert notes == ["New, but wholly before the window: 'data/b.csv'."]
+    write(tmp_path / "data/b.csv", id=[2, 3, 4], x=[3, 4, 5], day=["1970-01-01", None, None])
+    with pytest.raises(DataError, match="data/b.csv: 2 of 3 rows cannot be read"):
+        build(tmp_path, SPEC)
+    lenient = build(tmp_path, SPEC | {"checks": {"max_rejected": 1, "drift": "warn"}})
+    assert (ids(lenient)["train"], lenient.summary["rows"]["rejected"]) == ([0], 2)
 
 
 @pytest.mark.parametrize(
