@@ -10,6 +10,7 @@ from typing import IO, Any
 
 from shardmill import progress
 from shardmill.errors import ShardmillError, SpecError, TransientError
+from shardmill.objects.lease import check_leases
 from shardmill.spec.training import TrainSpec
 
 from .processes import Child
@@ -81,6 +82,7 @@ class Worker:
         assert self._child is not None
         while True:
             self.check()
+            check_leases()
             if self._connection.poll(_POLL_SECONDS):
                 return self._connection.recv()
             # A process that the user's code forked may hold the pipe open.

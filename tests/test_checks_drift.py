@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from shardmill._flows import snapshots
 from shardmill._flows.drift import drift_since
 
 from shardmill.errors import DataError
+from shardmill.profiles.row_counts import _last_part_files
 
 FEATURES = {"price": "number", "city": "category", "tip": {"type": "number", "column": "Tip Paid"}}
 LABEL = {"column": "bought", "task": "binary"}
@@ -237,6 +239,11 @@ def test_row_counts(tmp_path, history, name, rows, words):
     findings = nights.add(day(50, rows), f"{name}.parquet")
     assert kinds(findings) == ({("rows", None, "warn")} if words else set())
     assert not words or words in findings[0]["text"]
+
+
+def test_the_last_part_file_is_known_in_a_bucket_too():
+    parts = [SimpleNamespace(name=f"s3://logs/day=1/part-{number}.csv") for number in range(2)]
+    assert _last_part_files(parts) == {"s3://logs/day=1/part-1.csv"}
 
 
 def test_histograms_match_the_rows(shop):

@@ -14,6 +14,7 @@ from urllib.parse import unquote
 import numpy as np
 import pytest
 from s3_server import KEY, SECRET
+from shardmill._flows.worker import Worker
 
 from shardmill.errors import ShardmillError, SpecError, TransientError
 from shardmill.files import as_path, atomically, describe_file, local_copy, read_json, remove, write_json
@@ -218,7 +219,7 @@ def test_a_silent_holder_loses_its_lease_and_writes_no_more(lock, s3):
         with pytest.raises(ShardmillError, match="another has taken it"):
             write_json(lock.with_name("late"), 1)
         with pytest.raises(ShardmillError, match="another has taken it"):
-            lease.check_leases()
+            Worker()("_flows.display:plural", 1, "row")  # whose own writes pass no guard
     lease.check_leases()
     assert s3.sizes(lock.parent) == {}
 

@@ -63,4 +63,5 @@ def _last_part_files(parts: Sequence[Part]) -> set[str]:
         (path.parent, path.name[: match.start()]) for path in paths if (match := _PART_FILE.search(path.name))
     ]
     sizes = Counter(series)
-    return {str(path) for key, path in dict(zip(series, paths, strict=True)).items() if sizes[key] > 1}
+    last = {path for key, path in dict(zip(series, paths, strict=True)).items() if sizes[key] > 1}
+    return {each.name for each in parts if PurePath(each.name) in last}  # a URL is not its `PurePath`
