@@ -1,6 +1,7 @@
 """Tell people of a bad night, through the Prefect notification block that the spec names."""
 
 import inspect
+import re
 from typing import Any
 
 import httpx
@@ -33,6 +34,7 @@ def load_block(name: str) -> NotificationBlock:
 
 def notify(block_name: str, subject: str, text: str, places: dict[str, str | None]) -> None:
     block = load_block(block_name)
+    text = re.sub(r"<(?=\S)", "‹", text)  # a quoted cell must not become Slack's <!channel>, a link or a tag
     lines = [text if len(text) <= _LONGEST_TEXT else text[:_LONGEST_TEXT] + "…"]
     lines += [f"{title}: {place}" for title, place in places.items() if place]
     try:

@@ -288,6 +288,7 @@ def test_a_refused_night_notifies_and_keeps_its_artifacts(site, refused):
     assert site.refusal["subject"] == "Shardmill shop: data refused"
     for part in ("data/part-02.csv", "'price'", ".html", refused["id"]):
         assert part in site.refusal["body"]
+    assert "‹b>" in site.refusal["body"] and "<" not in site.refusal["body"]
     artifacts = site.api.artifacts(refused)
     assert artifacts["shop-rows"][0]["rejected"] == 1 and artifacts["shop-statistics"]
     assert artifacts["shop-anomalies"][0]["level"] == "fail"
@@ -315,16 +316,34 @@ def test_the_browser_shows_the_run_and_users_text_as_text(site, refused):
         assert not driver.find_elements(By.CSS_SELECTOR, ".prose a, .prose b, .prose strong")
 
 
-def test_a_killed_night_is_told_of_and_leaves_no_process(site):
-    run = site.start(force="ingest")
+def at_work(site):
+    """A served run, its process and its workers."""
     served = psutil.Process(site.served.pid)
+    wait_for(lambda: not served.children())
+    run = site.start(force="ingest")
     wait_for(lambda: site.api.get(f"/flow_runs/{run['id']}")["state_type"] == "RUNNING")
     (flow,) = served.children()
-    workers = wait_for(flow.children)
+    return run, flow, wait_for(flow.children)
+
+
+def wait_until_gone(processes):
+    wait_for(lambda: not any(each.is_running() and each.status() != "zombie" for each in processes))
+
+
+def test_a_cancelled_night_leaves_no_process_and_tells_nobody(site):
+    run, flow, workers = at_work(site)
+    site.api.post(f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
+    assert site.api.ended(run)["state_name"] == "Cancelled"
+    wait_until_gone([flow, *workers])
+    assert site.hook.messages.empty() and site.served.poll() is None
+
+
+def test_a_killed_night_is_told_of_and_leaves_no_process(site):
+    run, flow, workers = at_work(site)
     flow.kill()
     assert site.api.ended(run)["state_name"] == "Crashed"
     assert site.hook.messages.get(timeout=120)["subject"] == "Shardmill shop: crashed"
-    wait_for(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers))
+    wait_until_gone(workers)
 
 
 def test_the_password_is_asked_for_and_secrets_are_stored_nowhere(site):
