@@ -21,7 +21,10 @@ def provenance(run: Context) -> dict[str, Any]:
     libraries = {"python": platform.python_version(), **{each: metadata.version(each) for each in _LIBRARIES}}
     for stage in ("analyze", "train"):
         used = read_json(run.artifacts[stage].folder / user_code.RECORD) or {}
-        files |= used.get("files", {})
+        # A model travels, and the hash of a file that holds a weak password would give that away.
+        files |= {
+            name: each if name.endswith(".py") else None for name, each in used.get("files", {}).items()
+        }
         libraries |= used.get("packages", {})
     # A database's address, a runner's options and a launcher's arguments can hold passwords.
     written = keys.section(spec, "sources", "runner")

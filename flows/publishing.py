@@ -32,7 +32,7 @@ class Version:
 
     @cached_property
     def record(self) -> dict[str, Any]:
-        """Empty for the earliest versions."""
+        """Empty where the file is lost or torn."""
         return read_json(self.folder / RECORD) or {}
 
     @property

@@ -77,12 +77,7 @@ def collect_garbage(spec: Spec, keep: int, dry_run: bool) -> str:
             accepted = read_json(home / "accepted.json") or {}
             needed |= {("analyze", accepted.get("analyze"))}
             needed |= {("validate", accepted.get(role)) for role in ("validate", "fitted_on")}
-            doomed += [
-                path
-                for run in runs
-                if run not in kept
-                for path in (run, home / "logs" / f"{run.stem}.log", home / "reports" / f"{run.stem}.html")
-            ]
+            doomed += _old_run_files(home, {run.stem for run in kept}, keep)
             doomed += files_in(home / "scratch").values()
             doomed += [path for each in home.glob(f"models/.*{PARTIAL_SUFFIX}") for path in each.rglob("*")]
         datasets = (open_artifact(store.root / kind / key) for kind, key in needed if kind == "materialize")
@@ -99,6 +94,14 @@ def collect_garbage(spec: Spec, keep: int, dry_run: bool) -> str:
             for folder in folders if isinstance(store.root, Path) else ():
                 _prune(folder)
     return f"{'Would free' if dry_run else 'Freed'} {freed} from {plural(len(folders), 'artifact')}."
+
+
+def _old_run_files(home: Path, kept: set[str], keep: int) -> list[Path]:
+    """A run that failed early has a log and a report, and no record."""
+    patterns = "runs/*.json", "logs/*.log", "reports/*.html"
+    files = [path for each in patterns for path in home.glob(each) if re.fullmatch(_RUN_NAME, path.stem)]
+    kept = kept | set(sorted({path.stem for path in files})[-keep:])
+    return [path for path in files if path.stem not in kept]
 
 
 def _own_files(folder: Path) -> list[Path]:

@@ -18,7 +18,7 @@ from shardmill._flows.status import status
 from shardmill.errors import ShardmillError, SpecError
 from shardmill.files import hash_file
 from shardmill.locks import holding
-from shardmill.spec.load import load_spec, make_spec, parse_yaml
+from shardmill.spec.load import load_spec, make_spec
 
 SPEC = {
     "name": "test",
@@ -89,9 +89,15 @@ def test_a_record_has_hook_files_and_no_database_address(spec):
     (spec.folder / "net.py").write_text("")
     sources = [{"database": "postgresql://me:hunter2@db/shop", "table": "sales"}]
     run.spec = make_spec(SPEC | {"sources": sources, "model": {"build": "net.py:build"}}, spec.folder)
+    used = {"files": {"helper.py": "1a", ".env": "2b"}}
+    (run.artifacts["train"].folder / "user_code.json").write_text(json.dumps(used))
     made = provenance(run)
     assert made["spec"]["sources"] == [{"table": "sales"}] and "hunter2" not in json.dumps(made)
-    assert made["code"]["files"] == {"net.py": hash_file(spec.folder / "net.py")}
+    assert made["code"]["files"] == {
+        "net.py": hash_file(spec.folder / "net.py"),
+        "helper.py": "1a",
+        ".env": None,
+    }
 
 
 def test_each_rollback_goes_one_further_back_under_a_higher_number(spec):
@@ -134,6 +140,7 @@ def test_new_data_starts_from_and_is_gated_against_the_restored_model(spec, monk
     (home(spec) / "reports").mkdir(exist_ok=True)
     for run in home(spec).glob("runs/*.json"):
         (home(spec) / f"reports/{run.stem}.html").touch()
+    (home(spec) / "reports/2020-01-01T000000.000000.html").touch()  # of a run that found no files
     upkeep.collect_garbage(spec, 1, dry_run=False)
     assert [each.stem for each in home(spec).glob("reports/*")] == [
         each.stem for each in home(spec).glob("runs/*")
@@ -204,14 +211,11 @@ def test_a_rollback_waits_for_a_run(spec):
     assert live(spec) == (4, 2)
 
 
-def test_a_version_without_a_record_is_replaced_and_restored(tmp_path):
-    folder = Path(shutil.copytree(Path(__file__).parent / "fixtures/store-1", tmp_path / "project"))
-    document = parse_yaml((folder / "pipeline.yaml").read_text(), "spec") | {"train": {"epochs": 1}}
-    run = night(folder, document)
-    assert "published without a record of its label" in run.notes
-    assert "the model of version 1, which is now live as version 3" in roll_back(run.spec, None)
-    assert night(folder, document).summary["published_model"].endswith("models/3")
-    assert "match their checksums" in upkeep.verify(run.spec)
+def test_a_version_that_lost_its_record_is_restored(spec):
+    (home(spec) / "models/2/assets.extra/version.json").unlink()
+    assert "the model of version 2, which is now live as version 4" in roll_back(spec, None)
+    assert night(spec.folder, SPEC).summary["published_model"].endswith("models/4")
+    assert "match their checksums" in upkeep.verify(spec)
 
 
 def test_there_is_nothing_to_roll_back_in_a_new_project(tmp_path):

@@ -32,7 +32,7 @@ class Served(BaseModel):
     features: dict[str, Feature]
     raw_schema: str | None = None
     schema_inputs: tuple[str, ...] = ()
-    label: LabelSpec | None = None  # the earliest records have none
+    label: LabelSpec
     classes: tuple[str, ...] = ()
 
     def save(self, model: Path) -> None:
@@ -70,8 +70,6 @@ class Served(BaseModel):
     def other_question(self, label: LabelSpec, classes: Iterable[str]) -> str | None:
         """Why this model does not predict `label`, if so. A multiclass label may gain or lose classes."""
         own = self.label
-        if own is None:
-            return "it was published without a record of its label"
         if own.column != label.column:
             return f"it predicts {own.column!r}, and the label is now {label.column!r}"
         if own.task != label.task:
