@@ -28,6 +28,7 @@ from .cancelling import cancel_dataflow_job, cancel_flink_job, cancel_portable_j
 from .cluster_options import ClusterOptions
 from .hiding import hide
 from .job_keeper import Keeper
+from .sink_times import InsideTheWindow
 
 _RETRY_SECONDS = 0.5
 _LONGEST_CAUSE = 500
@@ -109,6 +110,8 @@ class _Cluster:
         return functools.partial(cancel_flink_job, in_server, self._flink.flink_master, name)
 
     def run(self, pipeline: beam.Pipeline) -> None:
+        if self.spec.type == "flink":
+            pipeline.replace_all([InsideTheWindow()])
         result = pipeline.run()
         self.keeper.on_end(self._canceller(result))
         if (state := result.wait_until_finish()) != "DONE":

@@ -11,9 +11,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import apache_beam as beam
 import psutil
 import pytest
 from apache_beam.internal import pickler
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from apache_beam.testing.util import assert_that, equal_to
+from apache_beam.transforms.window import GlobalWindow
 from building import build
 from commands import write_part
 from local_cluster import ROOT, bare_python, wait_for
@@ -24,6 +28,7 @@ from shardmill._beam_jobs.job_keeper import Keeper
 from shardmill._beam_jobs.parcels import Packer, read_parcels, write_parcels
 from shardmill._beam_jobs.shipped_hook import shipping_hook
 from shardmill._beam_jobs.shipping import shipped
+from shardmill._beam_jobs.sink_times import InsideTheWindow
 
 from shardmill import progress
 from shardmill.errors import DataError, ShardmillError, SpecError, TransientError, listing
@@ -201,6 +206,18 @@ def test_a_worker_without_shardmill_gets_it_and_the_hooks_files(tmp_path, monkey
     assert here == [1, "near", "far", "read", "hunter2"]
     assert done.stdout.decode() == f"'a', 'b' {here}\n", done.stderr.decode()
     assert not any(b"hunter2" in path.read_bytes() for path in (tmp_path / "shared").iterdir())
+
+
+def test_a_file_sinks_results_are_kept_inside_the_window(tmp_path):
+    with beam.Pipeline(FnApiRunner()) as pipeline:
+        sink = beam.io.WriteToText(str(tmp_path / "words"), shard_name_template="")
+        written = pipeline | beam.Create(["a"]) | sink
+        inside = written | beam.Map(
+            lambda _, at=beam.DoFn.TimestampParam: at <= GlobalWindow().max_timestamp()
+        )
+        assert_that(inside, equal_to([True]))
+        pipeline.replace_all([InsideTheWindow()])
+    assert (tmp_path / "words").read_text() == "a\n"
 
 
 def each_task_thrice(_, steps, tasks, shared=()):
