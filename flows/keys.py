@@ -23,7 +23,7 @@ Inputs = dict[str, Any]
 # Raise a stage's number whenever a change to our code can change what it makes.
 _CODE = {
     "ingest": (
-        2,
+        3,
         "pyarrow",
         "pandas",
         "duckdb",
@@ -37,7 +37,7 @@ _CODE = {
     "shards": (1, "numpy", "tfx-bsl"),
     "materialize": (1,),
     "train": (2, "keras", "tensorflow"),
-    "evaluate": (4, "keras", "tensorflow"),
+    "evaluate": (5, "keras", "tensorflow"),
     "compare": (1, "tensorflow"),
 }
 

@@ -106,7 +106,7 @@ def make_rows(count, seed, strangers=()):
     for row in range(count):
         size, colour = random.normal(), str(random.choice(["red", "grün", "two\nlines", *strangers]))
         amount = 1000 + 200 * size + 100 * (colour == "red") + random.normal(0, 20)
-        tags = random.choice(["a", "b", "c", *strangers], random.integers(7 if strangers else 5))
+        tags = random.choice(["a", "b", "c", "", *strangers], random.integers(7 if strangers else 5))
         rows.append(
             {
                 "row": row,
@@ -168,6 +168,7 @@ def served(tmp_path_factory):
     requests["binary"]["short grid"] = one | {"grid": [1.0], "grid_lengths": [1]}
     requests["binary"]["uneven"] = one | {"Size": [1.0, 2.0]}
     requests["user"]["required"] = requests["user"]["blank"] | {"visit_count": [float("nan")]}
+    requests["user"]["fraction"] = requests["user"]["blank"] | {"visit_count": [2.7]}
     shutil.rmtree(folder)
     server = subprocess.run(
         [sys.executable, "-c", SERVER],
@@ -233,3 +234,4 @@ def test_malformed_requests_are_refused_by_name(served):
     assert "grid_lengths: each must be 4" in served["binary"]["short grid"]
     assert "same number of rows" in served["binary"]["uneven"]
     assert "visit-count: the schema requires a value" in served["user"]["required"]
+    assert "visit-count: the schema takes only whole numbers" in served["user"]["fraction"]

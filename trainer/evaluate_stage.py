@@ -91,6 +91,7 @@ def _check_same_loss(trained: Artifact, loss: float) -> None:
 
 def _served(spec: Spec, fitted: Fitted) -> Served:
     user = fitted.user
+    assert spec.label is not None
     return Served(
         features={name: each for name, each in spec.features.items() if not isinstance(each, Keep)},
         raw_schema=user.raw_schema if user else None,

@@ -128,13 +128,23 @@ def _as_in_tfx(values: Any, feature: schema_pb2.Feature) -> Any:
         shape = [dim.size for dim in feature.shape.dim]
         size = math.prod(shape)
         flat = checked(flat, lists.row_lengths() == size, f"{feature.name}_lengths: each must be {size}")
-        if dtype != tf.string:
+        if dtype != tf.string and not is_list:
             flat = checked(flat, present, f"{feature.name}: the schema requires a value, so it cannot be NaN")
-        return tf.reshape(tf.cast(flat, dtype), [-1, *shape])
-    sparse = tf.ragged.boolean_mask(lists, lists.with_flat_values(present)).to_sparse()
+        return tf.reshape(_cast(flat, dtype, feature.name), [-1, *shape])
+    # As in training, only a single value can be missing: a list keeps its NaN and its "".
+    sparse = (
+        lists if is_list else tf.ragged.boolean_mask(lists, lists.with_flat_values(present))
+    ).to_sparse()
     # At least one wide, so that `tf.sparse.to_dense` gives a column even if the whole batch is missing.
     shape = tf.maximum(sparse.dense_shape, [0, 1])
-    return tf.SparseTensor(sparse.indices, tf.cast(sparse.values, dtype), shape)
+    return tf.SparseTensor(sparse.indices, _cast(sparse.values, dtype, feature.name), shape)
+
+
+def _cast(values: tf.Tensor, dtype: tf.DType, name: str) -> tf.Tensor:
+    if dtype == tf.int64:
+        whole = (values == tf.floor(values)) & tf.math.is_finite(values)
+        values = checked(values, whole, f"{name}: the schema takes only whole numbers")
+    return tf.cast(values, dtype)
 
 
 def checked(values: Any, condition: tf.Tensor, *message: Any) -> Any:
