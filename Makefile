@@ -23,8 +23,9 @@ demo: setup
 	$(BIN)/uv pip install --quiet --python .venv-jax/bin/python --no-deps --editable .
 	touch $@
 
+# Whole files to each process, because a file's tests share its slow fixtures. `ARGS=-n0` runs one process.
 test: setup .venv-jax/.installed
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 ENGINE ?= flink
 
