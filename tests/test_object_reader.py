@@ -104,7 +104,7 @@ def test_the_cache_spares_reads_and_keeps_to_its_size(uploaded, s3, tmp_path, mo
     assert [shards_fetched(second), shards_fetched(second)] == [2, 1]
     monkeypatch.setenv("SHARDMILL_CACHE_SIZE", str(limit // 2))
     assert shards_fetched(second) == 2 and len(cached()) == 1
-    monkeypatch.setenv("SHARDMILL_CACHE_SIZE", "lots")
+    monkeypatch.setenv("SHARDMILL_CACHE_SIZE", "1,5GiB")
     with pytest.raises(SpecError, match="SHARDMILL_CACHE_SIZE must be a size"):
         first.batches()
 

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import ByteSize, TypeAdapter, ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from shardmill.dataset.shards import Shard
 from shardmill.errors import SpecError, shown
 from shardmill.files import hash_json
+from shardmill.spec.base import Bytes
 
 SETTING = "SHARDMILL_CACHE_SIZE"
 
@@ -40,7 +41,7 @@ class LocalCache:
     def from_environment(cls, shards: Sequence[Shard], all_shards: Sequence[Shard]) -> "LocalCache | None":
         written = os.environ.get(SETTING) or "0"
         try:
-            limit = TypeAdapter(ByteSize).validate_python(written)
+            limit = 0 if written == "0" else TypeAdapter(Bytes).validate_python(written)
         except ValidationError:
             raise SpecError(f"{SETTING} must be a size such as 20GiB, not {shown(written)}.") from None
         home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
