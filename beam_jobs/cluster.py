@@ -94,7 +94,9 @@ class _Cluster:
         raise TransientError(hide(f"Beam's job server at {endpoint} does not answer.", self.given.secrets))
 
     def new_pipeline(self) -> beam.Pipeline:
-        if self.spec.type == "flink":  # Beam does not tell Flink's id for a job, so it is found by its name
+        # Beam does not tell Flink's id for a job, so it is found by its name. Left to itself, Beam would
+        # respell another option as the name, and a secret in that would no longer be hidden.
+        if self.spec.type != "dataflow":
             named = self.given.options.view_as(beam_options.GoogleCloudOptions)
             named.job_name = f"{self._name}-{uuid.uuid4().hex[:12]}"
         return beam.Pipeline(self.given.runner, self.given.options)
