@@ -122,7 +122,7 @@ def _status(options: argparse.Namespace, _: Display) -> None:
     if options.json:
         print(json.dumps(answer))
     else:
-        Display(stderr=False).forecast(answer["stages"])
+        Display(stderr=False).forecast(answer)
 
 
 def _train(options: argparse.Namespace, display: Display) -> None:

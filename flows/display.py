@@ -86,11 +86,14 @@ class Display:
         took = "cached" if record["status"] == "cached" else _duration(record["seconds"])
         self._print((f"{mark} ", colour), (f"{stage:<12}", "bold"), (f"{took:>7}  ", "dim"), detail)
 
-    def forecast(self, stages: dict[str, Any]) -> None:
-        for stage, record in stages.items():
+    def forecast(self, answer: dict[str, Any]) -> None:
+        for stage, record in answer["stages"].items():
             reasons = record["reasons"][:_SHOWN_REASONS] + ["…"] * (len(record["reasons"]) > _SHOWN_REASONS)
             state = ("would run  ", "yellow") if reasons else ("cached", "cyan")
             self._print((f"{stage:<13}", "bold"), state, "; ".join(reasons))
+        if live := answer.get("published_model"):
+            why = ", since this spec's model was rolled back" * ("rolled_back" in answer)
+            self._print(f"\nVersion {live.rpartition('/')[2]} is live{why}: {_short(live)}")
 
     def finish(self, text: str) -> None:
         self._clear()
@@ -112,13 +115,14 @@ class Display:
                     "bold green",
                 )
             )
-        live = "still live" if summary["error"] else "live before"
+        stays = summary["error"] or "rolled_back" in summary
+        live = "still live" if stays else "live before"
         for key, title in (("metrics", "eval"), ("published_metrics", live), ("test_metrics", "test")):
             if key in summary:
                 self._entry(title, "  ".join(f"{name} {value:.4f}" for name, value in summary[key].items()))
         paths: dict[str, str] = {key: summary[key] for key in _PATHS if key in summary}
         if "published_model" in summary:
-            paths["live model" if summary["error"] else "model"] = summary["published_model"]
+            paths["live model" if stays else "model"] = summary["published_model"]
         if "training" in summary:
             paths["tensorboard"] = f"{summary['training']}/tensorboard"
         if not summary["error"] and summary["rows"]["rejected"] and "rejected" in summary:
@@ -128,10 +132,7 @@ class Display:
         if "log" in summary and summary["outcome"] != "bad_spec":
             paths["log"] = summary["log"]
         for title, path in paths.items():
-            self._entry(
-                title,
-                str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path,
-            )
+            self._entry(title, _short(path))
 
     def _entry(self, title: str, text: str) -> None:
         self._print((f"  {title:<12}", "dim"), text)
@@ -150,6 +151,10 @@ class Display:
 def printable(text: str) -> str:
     """A file's name may hold an escape sequence, which the terminal would obey."""
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda match: ascii(match[0])[1:-1], text)
+
+
+def _short(path: str) -> str:
+    return str(Path(path).relative_to(Path.cwd())) if Path(path).is_relative_to(Path.cwd()) else path
 
 
 def _duration(seconds: float) -> str:

@@ -157,9 +157,12 @@ def evaluate(spec: Spec, trained: Artifact) -> Inputs:
 
 
 def model(trained: Artifact) -> str:
-    """What makes two exported models the same. A SavedModel's bytes differ each time that it is written."""
+    """What makes two exported models the same. A SavedModel's bytes differ each time that it is written.
+
+    The part before the dot stands for the weights alone.
+    """
     files = {name: trained.record["files"].get(name) for name in ("variables.npz", user_code.RECORD)}
-    return hash_json([trained.folder.name, files, code("evaluate")])
+    return f"{hash_json(files['variables.npz'])}.{hash_json([trained.folder.name, files, code('evaluate')])}"
 
 
 def compare(candidate: str, live: str) -> Inputs:

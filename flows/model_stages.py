@@ -48,7 +48,7 @@ def publish(run: Context) -> StageResult:
     live, comparison, previous = published.live, None, None
     if live:
         run.summary["published_model"] = str(live.folder)
-        if model in live.withdrawn and not forced:
+        if live.holds_back(model) and not forced:
             return StageResult(mended, _held_back(run, published, live, model))
         if live.model == model:
             comparison, previous = live.record["comparison"], live.record["previous"]

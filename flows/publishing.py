@@ -54,11 +54,20 @@ class Version:
         """The models that rollbacks have taken out of service, and that no run may bring back unasked."""
         return self.record.get("withdrawn", [])
 
+    def holds_back(self, model: str) -> bool:
+        """Also a withdrawn model's weights made again, as after an edit that changed nothing real."""
+        others = set(map(_weights, self.withdrawn)) - {_weights(self.model)}
+        return model in self.withdrawn or _weights(model) in others
+
     def damage(self, checksums: bool = False) -> list[str]:
         if self.record:
             return Artifact(self.folder, self.record).damage(checksums)
         needed = (self.folder / name for name in (_GRAPH, served.RECORD))
         return [f"{path} is missing" for path in needed if not path.is_file()]
+
+
+def _weights(model: str) -> str:
+    return model.partition(".")[0]
 
 
 def _numbers(names: Iterable[str]) -> set[int]:

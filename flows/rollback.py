@@ -56,7 +56,11 @@ def _target(published: Published, live: Version, to: int | None) -> Version:
     if to is not None and to not in published.versions:
         raise SpecError(f"--to: there is no version {to}. {there}")
     if (number := to or _previous(published, live)) is None:
-        raise ShardmillError(f"No model was published before the live one, version {live.origin}.")
+        first = f", which is that of version {live.origin}" * (live.origin != live.number)
+        raise ShardmillError(
+            f"No model was published before the one in version {live.number}{first}. "
+            f"Choose another with `--to`. {there}"
+        )
     if number not in published.versions:
         raise ShardmillError(
             f"Version {number}, the one before, is gone. Choose another with `--to`. {there}"

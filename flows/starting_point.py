@@ -48,7 +48,7 @@ def starting_point(
         if pin["model"] is None or (made and not afresh and not spoilage(spec, pinned.slot, made)):
             return pinned
         # Work that is still to do must not build on a model that has been rolled back since.
-        if live and pin["model"] not in live.withdrawn and (version := published.whole_copy(pin["model"])):
+        if live and not live.holds_back(pin["model"]) and (version := published.whole_copy(pin["model"])):
             return start(version.model, version)
     if live is None:
         return start(None, why_cold="no model is published yet")

@@ -53,7 +53,10 @@ def status(spec: Spec) -> dict[str, Any]:
                 "reasons": [f"refuses the data: {forecast.found[stage].info['refusal']}"],
             }
             break
-    return {"version": STATUS_VERSION, "stages": stages}
+    answer: dict[str, Any] = {"version": STATUS_VERSION, "stages": stages}
+    if live := Published(Store(spec)).folder():
+        answer["published_model"] = str(live)
+    return answer | ({"rolled_back": True} if forecast.is_rolled_back else {})
 
 
 def differences(old: Any, new: Any, path: str = "") -> Iterator[str]:
@@ -86,7 +89,7 @@ class _Forecast:
         self._baseline = Baseline(spec, self._store)
         self.found: dict[str, Artifact] = {}
         self._noun = "partition" if any(source.database for source in spec.sources) else "file"
-        self._gone = 0
+        self._gone, self.is_rolled_back = 0, False
 
     @property
     def keeps_transform(self) -> bool:
@@ -192,7 +195,8 @@ class _Forecast:
     def publish(self) -> list[str]:
         published, model, comparison = Published(self._store), keys.model(self.found["train"]), None
         live = published.live
-        if live and model in live.withdrawn:
+        if live and live.holds_back(model):
+            self.is_rolled_back = True
             return published.damage()
         if live and live.model != model:
             known = self._store.slot("compare", keys.compare(model, live.model)).find()

@@ -108,7 +108,7 @@ def test_each_rollback_goes_one_further_back_under_a_higher_number(spec):
     assert live(spec) == (4, 2)
     roll_back(spec, None)
     assert live(spec) == (5, 1)
-    with pytest.raises(ShardmillError, match="No model was published before"):
+    with pytest.raises(ShardmillError, match="before the one in version 5, which is that of version 1"):
         roll_back(spec, None)
     with pytest.raises(SpecError, match="no version 9. There are: 5, 4, 3, 2, 1"):
         roll_back(spec, 9)
@@ -122,7 +122,11 @@ def test_the_next_run_does_not_undo_a_rollback_unless_forced(spec):
     before = night(spec.folder, SPEC).summary["published_metrics"]
     roll_back(spec, None)
     upkeep.collect_garbage(spec, 1, dry_run=False)
-    assert to_redo(spec) == {}
+    assert to_redo(spec) == {} and status(spec)["rolled_back"]
+    shown = command(spec.folder, "status", "pipeline.yaml").stdout
+    assert (
+        "Version 4 is live, since this spec's model was rolled back: .shardmill/specs/test/models/4" in shown
+    )
     run = night(spec.folder, SPEC)
     assert (run.ran, run.calls, run.refusal, live(spec)) == ([], [], None, (4, 2))
     assert "rolled back" in run.notes and run.summary["rolled_back"]
@@ -133,6 +137,15 @@ def test_the_next_run_does_not_undo_a_rollback_unless_forced(spec):
     assert night(spec.folder, SPEC).ran == []
     roll_back(spec, None)
     assert live(spec) == (6, 2)
+
+
+def test_the_same_weights_under_another_spelling_stay_rolled_back(spec):
+    cold = SPEC | {"train": {"epochs": 1}, "gate": []}
+    night(spec.folder, cold)
+    roll_back(spec, None)
+    features = SPEC["features"] | {"city": {"type": "category", "column": "City"}}
+    run = night(spec.folder, cold | {"features": features})
+    assert "train" in run.ran and run.summary["rolled_back"] and live(spec) == (5, 3)
 
 
 def test_new_data_starts_from_and_is_gated_against_the_restored_model(spec, monkeypatch):
