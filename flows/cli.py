@@ -25,6 +25,8 @@ EXIT_STATUS = {"done": 0, "unchanged": 0, "failed": 1, "bad_spec": 2, "data_refu
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: ") and " -" not in message:
+            message += ". Put quotes around a glob, or a path with spaces"
         raise SpecError(f"{message}. See `{self.prog} --help`.")
 
 
@@ -39,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
         each = commands.add_parser(function.__name__[1:], help=text, description=text, allow_abbrev=False)
         each.set_defaults(command=function)
         if with_spec:
-            each.add_argument("spec", metavar="SPEC")
+            each.add_argument("spec", metavar="SPEC", help="the spec file, such as pipeline.yaml")
             help_text = "override a spec key, as in train.epochs=5"
             each.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help=help_text)
         return each
@@ -47,7 +49,10 @@ def _parser() -> argparse.ArgumentParser:
     init = command(_init, "look at some data and write a spec for it", with_spec=False)
     init.add_argument("data", metavar="DATA", help="a file, folder or quoted glob")
     init.add_argument("--label", metavar="COLUMN", help="the column to predict")
-    init.add_argument("-o", "--output", metavar="SPEC", type=Path, default=Path("pipeline.yaml"))
+    spec_help = "the new spec file (default: %(default)s)"
+    init.add_argument(
+        "-o", "--output", metavar="SPEC", type=Path, default=Path("pipeline.yaml"), help=spec_help
+    )
 
     run = command(_run, "run a spec's stages, reusing what is cached")
     run.add_argument("--until", metavar="STAGE", help=f"stop after this stage: {', '.join(STAGES)}")
@@ -64,8 +69,8 @@ def _parser() -> argparse.ArgumentParser:
     command(_schedule, "serve the spec as a Prefect deployment, on its cron")
 
     ui = command(_ui, "start the Prefect server and its UI, with the runs made so far", with_spec=False)
-    ui.add_argument("--host", default="127.0.0.1", help="any but loopback needs an auth string (127.0.0.1)")
-    ui.add_argument("--port", type=int, default=4200, help="(4200)")
+    ui.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1; others need an auth string")
+    ui.add_argument("--port", type=int, default=4200, help="default: 4200")
 
     command(_report, "open the last run's report")
 
@@ -76,13 +81,15 @@ def _parser() -> argparse.ArgumentParser:
 
     gc = command(_gc, "free what no kept run needs")
     gc.add_argument("--dry-run", action="store_true", help="only say how much would be freed")
-    gc.add_argument("--keep", type=int, default=3, metavar="N", help="keep the last N runs of each spec (3)")
+    gc.add_argument(
+        "--keep", type=int, default=3, metavar="N", help="keep the last N runs of a spec (default: 3)"
+    )
 
     predict = command(_predict, "score raw data with the published model")
     predict.add_argument(
         "data", metavar="DATA", help="a file, folder or quoted glob, or a source in YAML: '{path: …}'"
     )
-    predict.add_argument("-o", "--output", metavar="OUT.parquet", type=Path, required=True)
+    predict.add_argument("-o", "--output", metavar="OUT.parquet", type=Path, required=True, help="the scores")
 
     numpy = command(_numpy, "write a dataset, or any TFRecord files, as one .npy per column", with_spec=False)
     numpy.add_argument("input", metavar="INPUT", help="a dataset folder, a spec, or TFRecord files")
@@ -102,7 +109,11 @@ def _pairs(settings: Sequence[str], usage: str) -> dict[str, str]:
 
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
     pairs = _pairs(options.set, "--set takes KEY=VALUE, as in `--set train.epochs=5`.")
-    return {key: parse_yaml(value, f"--set {key}") for key, value in pairs.items()}
+    # A glob, a cron or a time format that starts so is no YAML, and the shell has taken its quotes.
+    return {
+        key: value if value.startswith(("*", "@", "%")) else parse_yaml(value, f"--set {key}")
+        for key, value in pairs.items()
+    }
 
 
 def _spec(options: argparse.Namespace) -> Spec:

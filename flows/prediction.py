@@ -40,6 +40,10 @@ _ORIGIN_KEYS = {
 
 def predict(spec: Spec, data: str, output: Path) -> str:
     """Returns what to tell the user."""
+    if output.suffix.lower() not in (".parquet", ".pq"):
+        raise SpecError(
+            f"-o: the scores are written as Parquet, so end the name {output.name!r} in .parquet."
+        )
     store = Store(spec)
     if (model := Published(store).folder()) is None:
         raise ShardmillError(f"{spec.name} has no published model yet. Use `shardmill run` first.")

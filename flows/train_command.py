@@ -56,6 +56,8 @@ def train(spec: Spec, display: Display) -> dict[str, Any]:
             result = _assist(run, TrainingData.load(spec, store))
     record = {"status": "ran" if result.ran else "cached", "seconds": round(time.monotonic() - started, 1)}
     display.end("train", record, result.detail)
+    if is_chief():
+        display.show(progress.Note("`shardmill run` will evaluate and publish this model."))
     outcome = "done" if result.ran else "unchanged"
     return {**new_summary(), "outcome": outcome, "stages": {"train": record}, **run.summary}
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from building import build
-from commands import shardmill
+from commands import make_project, shardmill
 from PIL import Image
 
 from shardmill.drafting.draft import write_draft
@@ -48,6 +48,13 @@ def write_csv(path, columns, delimiter=","):
 def drafted(folder, data, label):
     write_draft(data, label, folder / "spec.yaml")
     return load_spec(folder / "spec.yaml"), (folder / "spec.yaml").read_text()
+
+
+def test_the_shells_handling_of_globs_is_allowed_for(tmp_path):
+    done = shardmill(make_project(tmp_path), "init", "data/part-00.csv", "data/part-01.csv")
+    assert done.returncode == 2 and "Put quotes around a glob" in done.stderr
+    settings = "--set", "sources.0.path=*/part-00.csv", "--set", "schedule.cron=*/5 * * * *"
+    assert "1 new file" in shardmill(tmp_path, "status", "pipeline.yaml", *settings).stdout
 
 
 def test_types_names_and_omissions(tmp_path):

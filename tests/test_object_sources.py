@@ -100,7 +100,7 @@ def test_patterns_name_the_same_files_as_on_a_disk(s3, tmp_path):
         local = sorted(str(each.relative_to(tmp_path)) for each in find_files(pattern, tmp_path))
         remote = [str(each).removeprefix(f"{url}/") for each in find_files(f"{url}/{pattern}", tmp_path)]
         assert sorted(remote) == local, pattern
-    with pytest.raises(SpecError, match="no file matches.*Did you mean 'a.csv'"):
+    with pytest.raises(SpecError, match="No file matches.*Did you mean 'a.csv'"):
         find_files(f"{url}/d/a.cvs", tmp_path)
     with pytest.raises(SpecError, match="no bucket 'absent'"):
         find_files("s3://absent/*.csv", tmp_path)

@@ -107,6 +107,8 @@ def test_refusals(trained, predict, tmp_path):
     data = trained.spec.folder / "eval.parquet"
     with pytest.raises(SpecError, match="among the data"):
         predict(trained.spec, str(data), data)
+    with pytest.raises(SpecError, match="written as Parquet"):
+        predict(trained.spec, str(data), tmp_path / "out.csv")
     with pytest.raises(ShardmillError, match="no published model"):
         predict(make_spec(SPEC, tmp_path), str(data), tmp_path / "out.parquet")
 

@@ -34,8 +34,8 @@ def gpu_name(kind: str, count: int = 1) -> str:
     return f"GPU ({kind})" if count == 1 else f"{count} GPUs ({kind})"
 
 
-def no_gpu(library: str, package: str) -> ShardmillError:
+def no_gpu(library: str, install: str) -> ShardmillError:
     return ShardmillError(
         f"train.device is `gpu`, and {library} finds no GPU on this machine. It needs NVIDIA's driver and "
-        f"`pip install '{package}'`. To train on the CPU, set `train.device: auto`."
+        f"{install}. To train on the CPU, set `train.device: auto`."
     )

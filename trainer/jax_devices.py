@@ -28,7 +28,7 @@ class JaxDevices(Devices):
             jax.config.update("jax_platforms", "cpu")
         device = jax.devices()[0]
         if train.device == "gpu" and device.platform != "gpu":
-            raise no_gpu("JAX", "jax[cuda12]")
+            raise no_gpu("JAX", "`pip install 'jax[cuda12]'`")
         self.name = gpu_name(device.device_kind) if device.platform == "gpu" else device.platform.upper()
 
     def stepper(self, model: keras.Model, label: FittedLabel, train: TrainSpec, plan: Plan) -> Stepper:

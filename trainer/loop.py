@@ -154,9 +154,10 @@ class Training:
         state, plan = self._state, self._plan
         wait_share = min(state.input_seconds / state.seconds, 1.0)
         if wait_share > _HIGH_INPUT_WAIT and state.seconds > _TELLING_SECONDS:
+            blocks = " `dataset.layout: blocks`," * (self._data._manifest.layout != "blocks")
             text = (
-                f"Training waited for input {wait_share:.0%} of the time. Try a larger `train.batch_size`, "
-                "`dataset.layout: blocks`, or a store on a faster disk."
+                f"Training waited for input {wait_share:.0%} of the time. Try a larger `train.batch_size`,"
+                f"{blocks} more cores, or a store on a faster disk."
             )
             progress.emit(progress.Note(text, warning=True))
         return {

@@ -44,7 +44,7 @@ class TensorFlowDevices(Devices):
     def __init__(self, train: TrainSpec) -> None:
         gpus = choose_device(train.device)
         if train.device == "gpu" and not gpus:
-            raise no_gpu("TensorFlow", "shardmill[gpu]")
+            raise no_gpu("TensorFlow", "`pip install '.[gpu]'` in Shardmill's folder")
         self._workers, self.is_chief = worker_count(), is_chief()
         self._strategy = self._joined(train.lanes) if self._workers > 1 else _local_strategy()
         self.replicas = self._strategy.num_replicas_in_sync if self._strategy else 1

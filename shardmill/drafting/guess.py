@@ -21,6 +21,7 @@ from shardmill.reading.tokens import to_tokens
 # Below the default `checks.max_rejected`, so that the spec runs as it is.
 _UNREADABLE_SHARE = 0.003
 _LEAST_ROWS_TO_JUDGE = 30
+_KEEP_IT = "Uncomment to have it beside `predict`'s scores"
 _TOP_K = 100_000
 _ID_NAME = re.compile(r"(?i:(?:^|[\W_])(?:id|uuid|guid|key|index|no|nr|row|rowid)$|^unnamed)|[a-z](?:Id|ID)$")
 _CODE_NAME = re.compile(r"(?i)(?:^|[\W_])(?:zip|zipcode|postcode|code)(?:$|[\W_])")
@@ -147,7 +148,7 @@ def _number(name: str, cells: pa.Array, habits: Habits) -> Guess | None:
         unique = len(tokens) == present.size >= _LEAST_ROWS_TO_JUDGE
         counting = unique and ((np.diff(present) > 0).all() or np.ptp(present) < 1.05 * present.size)
         if counting or (unique and np.abs(present).min() > 1e14):
-            return _left_out("it looks like an id: every row has its own")
+            return _left_out(f"it looks like an id: every row has its own. {_KEEP_IT}")
         if _ID_NAME.search(name) or _CODE_NAME.search(name):
             return _words(tokens, codes)
     deviations = present - present.mean()
@@ -162,7 +163,7 @@ def _words(tokens: pa.Array, codes: np.ndarray) -> Guess:
     if spaces >= 3 and len(tokens) > max(rows / 20, min(rows / 2, 50)):
         return Guess({"type": "text"}, f"about {spaces + 1:.0f} words a row")
     if rows >= _LEAST_ROWS_TO_JUDGE and len(tokens) > 0.95 * rows:
-        return _left_out("it looks like an id: nearly every row has its own")
+        return _left_out(f"it looks like an id: nearly every row has its own. {_KEEP_IT}")
     many = {"top_k": _TOP_K, "min_count": 2} if len(tokens) > 1000 else {}
     return Guess(
         {"type": "category", **many}, f"{len(tokens):,} values: {listing(_spelt(tokens), 3)}", values=codes

@@ -87,7 +87,7 @@ def find_files(pattern: str, folder: Path) -> list[Path]:
     if not files:
         beside = [path.name for path in literal.parent.iterdir()] if literal.parent.is_dir() else []
         hint = f" {suggest(literal.name, sorted(beside))}" if beside and not literal.exists() else ""
-        raise SpecError(f"sources: no file matches {pattern!r} (paths are relative to {folder}).{hint}")
+        raise SpecError(f"No file matches {pattern!r} (paths are relative to {folder}).{hint}")
     return sorted(files)
 
 

@@ -24,6 +24,7 @@ _YAML_FIXES = {
     r"character '\t'": "Indent with spaces, not tabs.",
     "cannot start any token": _QUOTE_IT,
     "undefined alias": _QUOTE_IT,
+    "alphabetic or numeric character": _QUOTE_IT,
     "escape character": _QUOTE_IT,
     "escape sequence": _QUOTE_IT,
     "indentation indicator": _QUOTE_IT,
