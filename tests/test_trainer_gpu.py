@@ -153,7 +153,7 @@ def test_a_connection_that_the_reader_loses_can_be_retried(folder, as_on_a_gpu, 
 def test_asking_for_a_gpu_that_is_not_there(folder):
     if tf.config.list_physical_devices("GPU"):
         pytest.skip("this machine has a GPU")
-    with pytest.raises(ShardmillError, match=r"finds no GPU .* 'shardmill\[gpu\]'"):
+    with pytest.raises(ShardmillError, match=r"finds no GPU .* '\.\[gpu\]'"):
         build(folder, spec_of("excused", device="gpu", seed=1), "train")
     assert not any(each.ran for each in build(folder, spec_of("excused", seed=1)).results.values())
     assert built_in(folder, device="cpu")["train"].info["device"] == "CPU"

@@ -107,7 +107,7 @@ def _find_images(pattern: str, folder: Path) -> dict[str, Path]:
     files = (file for match in matches for file in (_files_under(match) if match.is_dir() else [match]))
     names = {name.as_posix() for file in files if _is_image(name := file.relative_to(root))}
     if not names:
-        raise SpecError(f"sources: no image file matches {pattern!r} (paths are relative to {folder}).")
+        raise SpecError(f"No image file matches {pattern!r} (paths are relative to {folder}).")
     return {name: root / name for name in sorted(names)}
 
 

@@ -37,4 +37,4 @@ def nothing_at(url: ObjectPath, what: str) -> SpecError:
     alike = url.parent.listing(url.name[:3]) if is_plain else {}
     beside = sorted({name.partition("/")[0] for name in alike})
     hint = f" {suggest(url.name, beside)}" if beside and url.name not in beside else ""
-    return SpecError(f"sources: no {what} matches {str(url)!r}.{hint}")
+    return SpecError(f"No {what} matches {str(url)!r}.{hint}")
