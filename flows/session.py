@@ -31,6 +31,7 @@ class Session:
 
     def attempt(self, stage: Stage) -> StageResult:
         started, timeout = time.monotonic(), self.settings(stage).timeout
+        self.worker.deadline = timeout and started + timeout
         record = self.stages[stage] = {
             "status": "failed",
             "seconds": self.stages.get(stage, {}).get("seconds", 0.0),
@@ -51,7 +52,7 @@ class Session:
 
     @contextmanager
     def _time_limit(self, seconds: float | None) -> Iterator[None]:
-        """Also ends work in this process, such as hashing a file on a mount that has stopped answering."""
+        """For work in this process, such as hashing a file on a mount that has stopped answering."""
         from prefect.utilities.timeout import timeout  # Prefect loads only after the worker has started
 
         try:

@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any
 
@@ -39,6 +40,8 @@ class Worker:
         self.check: Callable[[], None] = lambda: None  # called often while waiting; raises to end the stage
         self._child: Child | None = None
         self._environment: dict[str, str] = {}
+        # On the monotonic clock. It is polled, because an exception that a signal raises can be swallowed.
+        self.deadline: float | None = None
 
     def start(self, modules: Sequence[str]) -> None:
         """Begin importing `modules`, which are all of one package, without waiting for it."""
@@ -83,6 +86,8 @@ class Worker:
         while True:
             self.check()
             check_leases()
+            if self.deadline is not None and time.monotonic() > self.deadline:
+                raise timed_out()
             if self._connection.poll(_POLL_SECONDS):
                 return self._connection.recv()
             # A process that the user's code forked may hold the pipe open.
