@@ -148,7 +148,7 @@ def test_gc_finishes_what_a_killed_gc_began(s3):
     fixture = Path(__file__).parent / "fixtures" / "store-1"
     url = s3.upload(fixture / "store", s3.new_folder())
     for name in s3.sizes(url):
-        if name.endswith(("/artifact.json", "/latest.json")) or "/runs/" in name:
+        if name.endswith(("/artifact.json", "/latest.json", "/accepted.json")) or "/runs/" in name:
             s3.delete(f"{url}/{name}")
     for name in ("snapshot.json", "merged.profile"):
         s3.put(f"{url}/validate/{'0' * 32}/{name}", b"")
@@ -177,7 +177,7 @@ def test_a_version_that_is_half_uploaded_is_not_live(shop, s3, tmp_path):
 def test_a_format_1_store_opens_from_a_bucket(s3, tmp_path):
     fixture = Path(__file__).parent / "fixtures" / "store-1"
     spec = load_spec(fixture / "pipeline.yaml", {"store": s3.upload(fixture / "store", s3.new_folder())})
-    assert "match their checksums" in upkeep.verify(spec) and Published(Store(spec)).live.number == 1
+    assert "match their checksums" in upkeep.verify(spec) and Published(Store(spec)).live.number == 2
     folder = Store(spec).latest("materialize")
     with local_copy(folder) as local:
         batches = [next(Dataset.open(each).batches())["price"].tolist() for each in (folder, local)]
