@@ -17,10 +17,11 @@ from shardmill.files import atomically, describe_file
 from shardmill.profiles.columns import Column, ProfileSum
 from shardmill.profiles.describing import describe_rows
 from shardmill.profiles.storage import read_profile, write_profile
+from shardmill.reading.cells import is_missing
 from shardmill.reading.fields import TIME, Reading
 from shardmill.reading.images import image_form
 from shardmill.reading.tokens import kept_dtype
-from shardmill.reading.typed_rows import TypedRows, is_missing
+from shardmill.reading.typed_rows import TypedRows
 from shardmill.spec.sources import SPLITS
 from shardmill.store import Slot
 from shardmill.tallies import merge_kept, sum_counts

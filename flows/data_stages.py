@@ -65,8 +65,9 @@ def ingest(run: Context) -> StageResult:
 def _warn_of_late_files(run: Context, made: set[str]) -> None:
     """Wrong dates would otherwise leave the model to go stale without a word."""
     kept = {each.name for each in run.partitions}
-    late = [task.partition.name for task in run.plan.tasks if task.slot.key in made]
-    if len(late) < len(run.plan.tasks) and (late := [name for name in late if name not in kept]):
+    new = [task.partition.name for task in run.plan.tasks if task.slot.key in made]
+    late = [name for name in new if name not in kept]
+    if late and len(new) < len(run.plan.tasks):  # where all was read again, nothing is known to be new
         progress.emit(progress.Note(f"New, but wholly before the window: {listing(late)}.", warning=True))
 
 

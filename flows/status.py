@@ -54,7 +54,7 @@ def status(spec: Spec) -> dict[str, Any]:
             }
             break
     answer: dict[str, Any] = {"version": STATUS_VERSION, "stages": stages}
-    if live := Published(Store(spec)).folder():
+    if live := forecast.published.folder():
         answer["published_model"] = str(live)
     return answer | ({"rolled_back": True} if forecast.is_rolled_back else {})
 
@@ -86,7 +86,7 @@ class _Forecast:
         self._spec, self._store = spec, Store(spec)
         self._plan = IngestPlan([], None, {})
         self._partitions: list[Ingested] = []
-        self._baseline = Baseline(spec, self._store)
+        self._baseline, self.published = Baseline(spec, self._store), Published(self._store)
         self.found: dict[str, Artifact] = {}
         self._noun = "partition" if any(source.database for source in spec.sources) else "file"
         self._gone, self.is_rolled_back = 0, False
@@ -193,7 +193,7 @@ class _Forecast:
         return self._reasons(self._store.slot("evaluate", keys.evaluate(self._spec, self.found["train"])))
 
     def publish(self) -> list[str]:
-        published, model, comparison = Published(self._store), keys.model(self.found["train"]), None
+        published, model, comparison = self.published, keys.model(self.found["train"]), None
         live = published.live
         if live and live.holds_back(model):
             self.is_rolled_back = True

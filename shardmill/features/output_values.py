@@ -7,10 +7,9 @@ import pyarrow as pa
 import tensorflow as tf
 
 from shardmill.errors import DataError, ShardmillError
-from shardmill.reading.cells import Habits
+from shardmill.reading.cells import Habits, is_missing
 from shardmill.reading.numbers import to_numbers
 from shardmill.reading.tokens import to_tokens
-from shardmill.reading.typed_rows import is_missing
 
 
 def flat_values(tensor: Any, name: str) -> tuple[np.ndarray, np.ndarray]:

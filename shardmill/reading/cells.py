@@ -104,6 +104,13 @@ def flags(mask: pa.Array) -> np.ndarray:
     return mask.fill_null(False).to_numpy(zero_copy_only=False)
 
 
+def is_missing(values: pa.Array) -> np.ndarray:
+    """Of a typed column's cells."""
+    if pa.types.is_dictionary(values.type):
+        return flags(pc.equal(pc.binary_length(values.dictionary), 0))[values.indices.to_numpy()]
+    return flags(pc.is_null(values, nan_is_null=True))
+
+
 def matches(text: pa.Array, pattern: str) -> np.ndarray:
     return flags(pc.match_substring_regex(text, f"^(?:{pattern})$"))
 

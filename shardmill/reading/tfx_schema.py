@@ -5,15 +5,15 @@ from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from google.protobuf import text_format
 from tensorflow_metadata.proto.v0 import schema_pb2
 
 from shardmill.errors import DataError, SpecError
 from shardmill.fingerprints import Fingerprints
-from shardmill.reading.cells import Habits, flags, is_bytes, is_list, is_text, matches, plain
+from shardmill.reading.cells import Habits, is_bytes, is_list, is_missing, is_text, matches, plain
 from shardmill.reading.fields import Field, Kind
 from shardmill.reading.numbers import quick_numbers
+from shardmill.reading.tokens import to_tokens
 from shardmill.sources.base import Partition, Source
 from shardmill.sources.registry import open_source
 from shardmill.spec.pipeline import Spec
@@ -79,17 +79,12 @@ def _infer(source: Source, partition: Partition) -> schema_pb2.Schema:
             sizes = np.unique(cells.value_lengths().fill_null(0)) if hasattr(cells, "value_lengths") else [0]
             size = int(sizes[0]) if len(sizes) == 1 else 0
         else:
-            size = int(not _missing(cells, habits).any())
+            typed = to_tokens(cells, habits) if is_text(cells.type) or is_bytes(cells.type) else cells
+            size = int(not is_missing(typed).any())
         if size:
             feature.shape.dim.add(size=size)
             feature.presence.min_fraction = 1.0
     return schema
-
-
-def _missing(cells: pa.Array, habits: Habits) -> np.ndarray:
-    if is_text(cells.type) or is_bytes(cells.type):
-        return flags(pc.equal(pc.binary_length(habits.as_tokens(cells.cast(pa.large_binary()))), 0))
-    return flags(cells.is_null(nan_is_null=True))
 
 
 def _type_of(values: pa.Array, habits: Habits) -> schema_pb2.FeatureType:

@@ -12,7 +12,16 @@ import pyarrow.compute as pc
 from shardmill import limits
 from shardmill.errors import DataError, SpecError, suggest
 from shardmill.reading import lists, numbers
-from shardmill.reading.cells import Habits, Unreadable, decoded, flags, is_bytes, is_list, is_text, plain
+from shardmill.reading.cells import (
+    Habits,
+    Unreadable,
+    decoded,
+    is_bytes,
+    is_list,
+    is_missing,
+    is_text,
+    plain,
+)
 from shardmill.reading.fields import Field, Reading
 from shardmill.reading.images import image_folders, in_decodable_parts, to_images
 from shardmill.reading.splits import assign_splits
@@ -268,10 +277,3 @@ def _convert_values(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.A
             return to_images(cells, field, habits)
         case "keep":
             return to_kept(cells, habits), []
-
-
-def is_missing(values: pa.Array) -> np.ndarray:
-    """Of a typed column's cells."""
-    if pa.types.is_dictionary(values.type):
-        return flags(pc.equal(pc.binary_length(values.dictionary), 0))[values.indices.to_numpy()]
-    return flags(pc.is_null(values, nan_is_null=True))
