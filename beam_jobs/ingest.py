@@ -207,7 +207,7 @@ def cut(spec: Spec, tasks: Sequence[CutTask]) -> None:
 def _cut_chunk(part: _ChunkToCut) -> Written:
     """Write the chunk's rows that lie within the bounds, each to its own split or a later one."""
     path = part.origin / part.chunk.file
-    rows, writer = read_chunk(path), PieceWriter(part.target, part.reading)
+    rows, writer = read_chunk(path), PieceWriter(part.target, part.reading, is_looked_up=True)
     # Numbers were narrowed to be stored; their statistics are to be those of an uncut partition.
     numbers = {field.name for field in part.reading.fields if field.kind == "number"}
     narrowed = numbers & {each.name for each in rows.schema if each.type == pa.float32()}

@@ -20,7 +20,8 @@ from shardmill.spec.sources import SPLITS
 from shardmill.statistics import token_counts, write_partials
 from shardmill.storage.files import FileEntry, StorePath, atomically, describe_file
 from shardmill.store.artifacts import Slot
-from shardmill.store.records import Chunk, IngestInfo, Record, RowCounts, merge_kept, sum_counts
+from shardmill.store.records import Chunk, IngestInfo, Matches, Record, RowCounts, merge_kept, sum_counts
+from shardmill.tables.reach import moments_of
 
 _MERGED_PROFILE = "merged.profile"
 
@@ -35,11 +36,13 @@ class Written(Record):
 class PieceWriter:
     """Writes the batches of one piece into a partition's folder.
 
-    Each file is written whole or not at all, so two attempts at one piece may run at once.
+    Each file is written whole or not at all, so two attempts at one piece may run at once. A table's rows get
+    no statistics, and neither do rows that need lookups until `is_looked_up` says that they have had them.
     """
 
-    def __init__(self, folder: StorePath, reading: Reading) -> None:
-        self._folder, self._reading = folder, reading
+    def __init__(self, folder: StorePath, reading: Reading, is_looked_up: bool = False) -> None:
+        self._folder, self._reading, self._is_final = folder, reading, is_looked_up or reading.is_final
+        self._filtered = 0
         self._files: dict[str, FileEntry] = {}
         self._rows = Counter(dict.fromkeys(RowCounts.model_fields, 0))
         self._chunks: list[Chunk] = []
@@ -55,6 +58,7 @@ class PieceWriter:
         """
         usable, self._stem = typed.usable, stem
         self._rows.update(read=typed.read, rejected=len(typed.rejects))
+        self._filtered += typed.filtered
         if typed.rejects:
             with atomically(self._folder / f"{stem}.rejected") as scratch:
                 scratch.write_text("".join(json.dumps(asdict(reject)) + "\n" for reject in typed.rejects))
@@ -69,9 +73,16 @@ class PieceWriter:
             chosen = usable & (typed.splits == position)
             if chosen.any():
                 rows = typed.rows if chosen.all() else typed.rows.filter(chosen)
-                self._write_chunk(f"{stem}-{split}", split, rows)
+                write = self._write_chunk if self._is_final else self._write_for_lookups
+                self._chunks.append(write(f"{stem}-{split}", split, rows))
+                self._rows[split] += rows.num_rows
 
-    def _write_chunk(self, stem: str, split: str, rows: pa.RecordBatch) -> None:
+    def _write_for_lookups(self, stem: str, split: str, rows: pa.RecordBatch) -> Chunk:
+        write_chunk(self._folder / f"{stem}.arrow", rows, numbers=())
+        chunk = Chunk(split=split, file=self._finished(f"{stem}.arrow"), rows=rows.num_rows, string_bytes=0)
+        return _with_times(chunk, rows).model_copy(update={"moments": moments_of(rows, self._reading)})
+
+    def _write_chunk(self, stem: str, split: str, rows: pa.RecordBatch) -> Chunk:
         fields = [field for field in self._reading.fields if field.name in rows.schema.names]
         numbers = {field.name for field in fields if field.kind == "number"}
         write_chunk(self._folder / f"{stem}.arrow", rows, numbers)
@@ -87,18 +98,17 @@ class PieceWriter:
             elif field.name == "label" and field.kind == "token" and not self._reading.optional:
                 self._labels[split] += count_classes(cells)
                 check_class_count(len(self._labels[split]), field.column)
-        chunk, partials = Chunk(split=split, file=file, rows=rows.num_rows, string_bytes=string_bytes), {}
-        if TIME in rows.schema.names:
-            times = rows[TIME].to_numpy()
-            chunk = chunk.model_copy(update={"times": (float(times.min()), float(times.max()))})
+        chunk = _with_times(
+            Chunk(split=split, file=file, rows=rows.num_rows, string_bytes=string_bytes), rows
+        )
+        partials = {}
         if split == "train":
             measured = [each.name for each in fields if each.has_statistics]
             with atomically(self._folder / f"{stem}.partials") as scratch:
                 partials = write_partials(scratch, rows, measured)
             chunk = chunk.model_copy(update={"partials": self._finished(f"{stem}.partials")})
         self._profile.add(describe_rows(rows, fields, partials))
-        self._chunks.append(chunk)
-        self._rows[split] += rows.num_rows
+        return chunk
 
     def _finished(self, name: str) -> str:
         """Note the size and checksum of a file that has just been written, and return its name."""
@@ -119,7 +129,20 @@ class PieceWriter:
             kept=merge_kept(self._kept),
             profile=profile,
         )
-        return Written(files=self._files, info=info)
+        return Written(files=self._files, info=_with_any(info, filtered=self._filtered))
+
+
+def _with_times(chunk: Chunk, rows: pa.RecordBatch) -> Chunk:
+    """Return the chunk with the span of its rows' times, if they are placed in time."""
+    if TIME not in rows.schema.names:
+        return chunk
+    times = rows[TIME].to_numpy()
+    return chunk.model_copy(update={"times": (float(times.min()), float(times.max()))})
+
+
+def _with_any(info: IngestInfo, **optional: object) -> IngestInfo:
+    """Set those of the optional fields that have a value, so that the others stay out of the stored JSON."""
+    return info.model_copy(update={name: value for name, value in optional.items() if value})
 
 
 def count_classes(labels: pa.DictionaryArray) -> Counter[str]:
@@ -152,6 +175,9 @@ def commit_pieces(slot: Slot, pieces: Sequence[Written]) -> None:
         kept=merge_kept(each.kept for each in infos),
         profile=profile,
     )
+    tables = dict.fromkeys(name for each in infos for name in each.matches)
+    matches = {name: Matches.total([each.matches[name] for each in infos if each.matches]) for name in tables}
+    info = _with_any(info, filtered=sum(each.filtered for each in infos), matches=matches)
     # The key alone stands for the content: the same inputs always give the same rows.
     slot.commit(info, files, digest=slot.key)
     for name in spare:

@@ -7,34 +7,48 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill import progress
+from shardmill.arrays import flags
 from shardmill.errors import DataError
 from shardmill.reading.chunks import read_chunk, write_chunk
 from shardmill.reading.jobs import PredictTask
-from shardmill.reading.typed_rows import PartitionReader
+from shardmill.reading.typed_rows import PartitionReader, set_aside
 from shardmill.serving.loaded_model import LoadedModel
 from shardmill.serving.scoring import score_rows
 from shardmill.sources.base import Partition, Reject, too_many_rejected
 from shardmill.spec.pipeline import Spec
-from shardmill.spec.runner import RunnerSpec
-from shardmill.storage.files import atomically
+from shardmill.storage.files import atomically, require_local
+from shardmill.tables.buckets import Found, with_found
+from shardmill.tables.reach import ChunkFile, Lot, in_lots, moments_of
+from shardmill.wording import plural
 
 from .runner.pipelines import map_in_beam, scratch_folder
+from .table_search import searching
 
+_USABLE = "@usable"
 _LOADING = threading.Lock()  # so that the threads share one copy of the model
 _load = functools.lru_cache(maxsize=1)(LoadedModel)
 
 
 @dataclass(frozen=True)
-class _Scored:
-    """The scratch files that hold one piece's predictions and its rejected rows, and how many rows it had."""
+class _Scores:
+    """A scratch file of predictions."""
+
+    file: Path
+    schema: pa.Schema
+
+
+@dataclass(frozen=True)
+class _Piece:
+    """The scratch files that hold one piece's rows and its rejected rows, and how many rows it had."""
 
     partition: str
-    files: list[Path]
-    schemas: list[pa.Schema]  # the distinct ones among those files
+    scores: list[_Scores]
+    waiting: list[ChunkFile]  # in place of `scores`, if the rows must be looked up first
     rejects: Path
     read: int
     rejected: int
@@ -47,41 +61,44 @@ def predict(spec: Spec, task: PredictTask) -> None:
     Rows that cannot be read get nulls, and are listed in `task.rejects`. If a partition has more of them
     than `checks.max_rejected` allows, or there are no rows at all, a `DataError` is raised instead.
     """
-    if spec.runner.is_cluster:  # only this machine has the data and the model's copy
-        spec = spec.model_copy(update={"runner": RunnerSpec()})
     source, reading = task.source, task.reading
     readable = [each for each in task.partitions if not PartitionReader(source, each, reading).is_empty]
-    pieces = [(each, piece) for each in readable for piece in source.pieces(each)]
+    pieces = list(enumerate((each, piece) for each in readable for piece in source.pieces(each)))
     with scratch_folder(spec) as scratch:
-        work = functools.partial(_score, replace(task, partitions=[]), scratch, 1 / max(1, len(pieces)))
-        scored: list[_Scored] = map_in_beam(spec, "Predict", work, list(enumerate(pieces)))
-        _report_rejects(spec, scored, task.rejects)
-        if not any(each.read for each in scored):
+        small, share = replace(task, partitions=[], tables=()), 1 / max(1, len(pieces))
+        work = functools.partial(_read_piece, small, scratch, share)
+        read: list[_Piece] = map_in_beam(spec, "Predict", work, pieces)
+        _report_rejects(spec, read, task.rejects)
+        if not any(each.read for each in read):
             raise DataError("The data holds no rows to score.")
-        schema = _common_schema([schema for each in scored for schema in each.schemas])
+        scores = [each for piece in read for each in piece.scores]
+        if waiting := [each for piece in read for each in piece.waiting]:
+            with searching(spec, lots := in_lots(waiting), task.tables) as found:
+                score = functools.partial(_score_lot, small)
+                parts = map_in_beam(spec, "PredictFound", score, list(zip(lots, found, strict=True)))
+            scores = [each for part in parts for each in part]
+        schema = _common_schema([each.schema for each in scores])
         with atomically(task.output) as partial, pq.ParquetWriter(partial, schema) as writer:
-            for path in (path for each in scored for path in each.files):
-                writer.write_batch(read_chunk(path).cast(schema))
-                path.unlink()  # so that the disk never holds all the scores twice
+            for each in scores:
+                writer.write_batch(read_chunk(each.file).cast(schema))
+                each.file.unlink()  # so that the disk never holds all the scores twice
 
 
-def _score(
+def _read_piece(
     task: PredictTask, scratch: Path, share: float, numbered: tuple[int, tuple[Partition, Any]]
-) -> _Scored:
-    """Score one piece of a partition, which is `share` of the whole job, into scratch files."""
+) -> _Piece:
+    """Read one piece, which is `share` of the whole job. Score its rows, unless they need lookups."""
     number, (partition, piece) = numbered
-    with _LOADING:
-        model = _load(task.model)
-    kept = [field.name for field in task.reading.fields if field.kind == "keep"]
-    files: list[Path] = []
-    schemas: list[pa.Schema] = []
+    scores, waiting = [], []
     read, rejected, first, rejects = 0, 0, None, scratch / f"{number}.rejected"
     with rejects.open("w", encoding="utf-8") as file:
-        for typed in PartitionReader(task.source, partition, task.reading).read(piece):
-            for rows in score_rows(model, typed, kept):
-                files.append(scratch / f"{number}-{len(files)}.arrow")
-                write_chunk(files[-1], rows, numbers=())
-                schemas += [] if rows.schema in schemas else [rows.schema]
+        for batch, typed in enumerate(PartitionReader(task.source, partition, task.reading).read(piece)):
+            path = scratch / f"{number}-{batch}.arrow"
+            if task.reading.uses:
+                write_chunk(path, typed.rows.append_column(_USABLE, pa.array(typed.usable)), numbers=())
+                waiting.append(ChunkFile(path, len(typed.rows), moments_of(typed.rows, task.reading)))
+            else:
+                scores += _score(task, typed.rows, typed.usable, path)
             for reject in typed.rejects:
                 print(json.dumps({"partition": partition.name, **asdict(reject)}), file=file)
             read, rejected = read + typed.read, rejected + len(typed.rejects)
@@ -89,10 +106,34 @@ def _score(
             progress.emit(progress.Advance(typed.read, 0.0))
     partition.check_unchanged()
     progress.emit(progress.Advance(0, share))
-    return _Scored(partition.name, files, schemas, rejects, read, rejected, first)
+    return _Piece(partition.name, scores, waiting, rejects, read, rejected, first)
 
 
-def _report_rejects(spec: Spec, scored: list[_Scored], path: Path) -> None:
+def _score_lot(task: PredictTask, work: tuple[Lot, list[Found]]) -> list[_Scores]:
+    """Score a lot of rows that have been looked up."""
+    (lot, found), scores = work, []
+    for chunk, looked_up in zip(lot, with_found(lot, found, [task.reading] * len(lot)), strict=True):
+        usable = flags(looked_up.own[_USABLE])
+        if unfit := set_aside(looked_up.faults, usable, str):
+            why = f"the looked-up {unfit[0].column!r} {unfit[0].reason}"
+            text = f"{plural(len(unfit), 'row')} cannot be scored: {why}."
+            progress.emit(progress.Note(text, warning=True))
+        scores += _score(task, looked_up.rows, usable, require_local(chunk.path))
+    return scores
+
+
+def _score(task: PredictTask, rows: pa.RecordBatch, usable: np.ndarray, beside: Path) -> list[_Scores]:
+    """Score typed rows into scratch files, whose names start as that of `beside`."""
+    with _LOADING:
+        model = _load(task.model)
+    kept, scores = [field.name for field in task.reading.fields if field.kind == "keep"], []
+    for number, scored in enumerate(score_rows(model, rows, usable, kept)):
+        write_chunk(file := beside.with_suffix(f".{number}.scores"), scored, numbers=())
+        scores.append(_Scores(file, scored.schema))
+    return scores
+
+
+def _report_rejects(spec: Spec, scored: list[_Piece], path: Path) -> None:
     """Gather the rejected rows in `path` and warn of them, or refuse a partition that has too many."""
     path.unlink(missing_ok=True)
     if not (total := sum(each.rejected for each in scored)):

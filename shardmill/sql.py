@@ -1,13 +1,16 @@
-"""Run SQL on an in-process DuckDB, which has parsers that Arrow lacks."""
+"""Run SQL on an in-process DuckDB: its parsers that Arrow lacks, a spec's expressions, and lookups."""
 
 import threading
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 
 _local = threading.local()
 _STREAMED_ROWS = 32
+# For each connection that computes what a spec asks for. Past this, a lookup spills to disk.
+_MEMORY = "512MiB"
 
 
 def _connect() -> Any:
@@ -22,6 +25,40 @@ def _connection() -> Any:
     if not hasattr(_local, "connection"):
         _local.connection = _connect()
     return _local.connection
+
+
+def confined(spill_folder: Path | None = None) -> Any:
+    """Open a connection that has a memory limit, and can read no file and reach no network.
+
+    Its results do not depend on the machine's time zone, and it takes no time without a zone for one with.
+    """
+    settings = {
+        "memory_limit": _MEMORY,
+        "temp_directory": str(spill_folder or ""),
+        "TimeZone": "UTC",
+        "Calendar": "gregorian",
+        "disable_timestamptz_casts": "true",
+        "python_enable_replacements": "false",
+        "autoload_known_extensions": "false",
+        "enable_external_access": "false",
+        "lock_configuration": "true",
+    }
+    connection = _connect()
+    for name, value in settings.items():
+        connection.execute(f"SET {name} = " + quoted(value, "'"))
+    return connection
+
+
+def for_expressions() -> Any:
+    """Return this thread's `confined` connection, opening it on first use."""
+    if not hasattr(_local, "confined"):
+        _local.confined = confined()
+    return _local.confined
+
+
+def quoted(name: str, mark: str = '"') -> str:
+    """Return a name as a SQL identifier, or with a single quote for `mark`, as a string."""
+    return mark + name.replace(mark, 2 * mark) + mark
 
 
 def first_value(query: str, parameters: Sequence[Any]) -> Any:

@@ -1,10 +1,12 @@
 """The `evaluate` stage: measure the trained model, and export it."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict, replace
 
 from shardmill import progress
 from shardmill.features.fitted import Fitted, transform_folder
+from shardmill.reading.fields import Field
 from shardmill.serving.served import Served
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import filling, local_copy, write_json
@@ -27,11 +29,17 @@ _BACKEND_TOLERANCE = 0.05
 
 
 def evaluate(
-    spec: Spec, slot: Slot, analyzed: Artifact, dataset: Artifact, trained: Artifact, chunks: Chunks
+    spec: Spec,
+    slot: Slot,
+    analyzed: Artifact,
+    dataset: Artifact,
+    trained: Artifact,
+    chunks: Chunks,
+    computed: Mapping[str, Field] | None = None,
 ) -> None:
     """Measure the trained model on the held-out splits, and export it with its transform.
 
-    `chunks` hold the eval rows as they were ingested.
+    `chunks` hold the eval rows as they were ingested. `computed` are the derived and looked-up fields.
     """
     choose_gpus(spec.train.device)
     fitted, task, data = open_inputs(analyzed, dataset)
@@ -53,7 +61,7 @@ def evaluate(
     with local_copy(analyzed.folder) as fit, filling(folder) as local:
         saved = local / SAVED_MODEL
         export(predictor, fitted, transform_folder(fit), saved)
-        _served(spec, fitted).save(saved)
+        _served(spec, fitted, computed or {}).save(saved)
         predictor.leave_for_warm_starts(replace(analyzed, folder=fit), saved)
         if spec.report.slices:
             details["slices"] = slice_metrics(spec, fit, saved, chunks, rows)
@@ -72,15 +80,19 @@ def _check_same_loss(trained: TrainInfo, loss: float) -> None:
         progress.emit(progress.Note(text, warning=True))
 
 
-def _served(spec: Spec, fitted: Fitted) -> Served:
+def _served(spec: Spec, fitted: Fitted, computed: Mapping[str, Field]) -> Served:
     """Return the record of its inputs and its label that an exported model carries."""
     user = fitted.user
     assert spec.label is not None
+    in_computed = dict.fromkeys(["table", "aggregate", "over"])
     return Served(
-        features={name: each for name, each in spec.features.items() if each.is_input},
+        features={
+            name: each.model_copy(update=in_computed) for name, each in spec.features.items() if each.is_input
+        },
+        computed=dict(computed),
         raw_schema=user.raw_schema if user else None,
         schema_inputs=tuple(sorted(UserInputs(user.raw_schema, user.serving_inputs).dtypes)) if user else (),
-        label=spec.label,
+        label=spec.label.model_copy(update={"table": None}),
         learner=spec.learner,
         classes=fitted.label.classes if fitted.label else (),
     )

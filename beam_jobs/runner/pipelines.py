@@ -144,7 +144,7 @@ def folder_under(parent: StorePath) -> Iterator[StorePath]:
             remove(folder)
 
 
-def _shared_folder(spec: Spec) -> AbstractContextManager[StorePath]:
+def shared_folder(spec: Spec) -> AbstractContextManager[StorePath]:
     """Yield a temporary folder that the workers of the spec's runner can see."""
     return folder_under(Store(spec).scratch) if spec.runner.is_cluster else scratch_folder(spec)
 
@@ -182,7 +182,7 @@ def runner_job(spec: Spec, local_workers: int | None = None) -> Iterator[Job]:
         return
     from .cluster import cluster_pipeline
 
-    with _shared_folder(spec) as scratch, cluster_pipeline(spec, scratch) as pipeline:
+    with shared_folder(spec) as scratch, cluster_pipeline(spec, scratch) as pipeline:
         progress.emit(progress.Advance(0, 0.0))
         yield Job(pipeline, scratch, on_cluster=True)
 
@@ -218,7 +218,7 @@ def map_in_beam(spec: Spec, name: str, work: Callable[[Any], Any], tasks: Sequen
     """
     if not tasks:
         return []
-    with _shared_folder(spec) as results:
+    with shared_folder(spec) as results:
         run_in_beam(spec, {name: functools.partial(_keep_result, work, results)}, list(enumerate(tasks)))
         return for_each(results, lambda number: load(results / str(number)), range(len(tasks)))
 

@@ -153,7 +153,11 @@ class Baseline:
         """Hash all that a kept transform's statistics depend on, apart from the data."""
         spec, options = self._spec, keys.cell_options(self._spec)
         own = keys.analyze_settings(spec, self._context.plan.raw_schema)
+        plan = self._context.plan
         settings = [own, [each.as_json() for each in spec_fields(spec)], keys.section(spec.split)]
+        if spec.where or plan.computed:
+            tables = [one.cell_options() for each in spec.tables.values() for one in each.sources]
+            settings.append([spec.where, [each.as_json() for each in plan.computed.values()], tables])
         # Sources without options add nothing, so that their hash is the one that stores already hold.
         return hash_json(settings + options if with_options and any(options) else settings)
 
@@ -250,6 +254,6 @@ def starting_point(context: Context, analyzed: Artifact, inputs: keys.Inputs, af
         return StartingPoint(slot(None), why_cold=f"version {live.number} is damaged")
     label = Fitted.load(analyzed.folder).label
     assert spec.label is not None and label is not None
-    if reason := Served.load(version.folder).other_question(spec.label, label.classes):
+    if reason := Served.load(version.folder).other_question(spec.label, label.classes, context.plan.computed):
         return StartingPoint(slot(None), why_cold=f"version {live.number} does not fit, because {reason}")
     return StartingPoint(slot(version.model), version)

@@ -58,7 +58,7 @@ class Cache:
         self._spec, self._store = spec, store
         self.run_name = f"{datetime.now(UTC):%Y-%m-%dT%H%M%S.%f}"
         self._used: dict[str, list[str]] = {}
-        self._cleared: set[str] = set()
+        self._cleared: set[str] = set()  # the keys of the steps that this run has begun to fill
 
     def ensure(self, slots: Sequence[Slot], job: Job, force: bool) -> tuple[list[Artifact], set[str]]:
         """Return the artifacts in `slots`, and the keys of those that `job` had to make.
@@ -73,7 +73,7 @@ class Cache:
         self._used[kind] = list(dict.fromkeys([*self._used.get(kind, ()), *unique]))
         write_json(self._store.runs / f"{self.run_name}.json", self._used)
 
-        force = force and kind not in self._cleared  # a retry keeps what the forced attempt finished
+        force = force and self._cleared.isdisjoint(unique)  # a retry keeps what the forced attempt finished
         found: dict[str, Artifact | None] = dict.fromkeys(unique)
         if not force:
             found.update(zip(unique, usable(self._spec, list(unique.values())), strict=True))
@@ -83,7 +83,7 @@ class Cache:
             busy = "Waiting for another run that shares this store."
             with claiming(root / "locks" / "claims", {slot.key for slot in lacking}, busy):
                 needed = for_each(root, lambda slot: self._prepare(slot, force), lacking)
-                self._cleared.add(kind)
+                self._cleared.update(unique)
                 if to_make := list(itertools.compress(lacking, needed)):
                     job(to_make)
                 made = for_each(root, _finished, lacking)

@@ -1,27 +1,43 @@
 """List a spec's partitions, and check cheaply that they can be read before any work starts."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from shardmill.checks.watched import watched_columns
+from shardmill.derive.sample import Listed
 from shardmill.errors import DataError, SpecError
 from shardmill.features.registry import spec_fields
 from shardmill.features.row_times import time_fields
-from shardmill.reading.fields import Reading, plan_reading
+from shardmill.reading.fields import TIME, Field, Reading, TableUse, plan_reading
 from shardmill.reading.jobs import IngestTask
+from shardmill.serving.publishing import Version
 from shardmill.sources.base import Partition, Source
 from shardmill.sources.paths import identity
-from shardmill.sources.registry import open_source
+from shardmill.spec.load import as_source
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import hash_json, read_json, write_json
 from shardmill.storage.fingerprints import Fingerprints
 from shardmill.store.artifacts import Store
+from shardmill.tables.catalog import Catalog, open_listed
 
 from . import keys
 
 _CHECKED_HERE = 32
+
+
+@dataclass(frozen=True)
+class TablePlan:
+    """The partitions of one table, each with the slot of its typed copy."""
+
+    use: TableUse
+    tasks: list[IngestTask]
+
+    @property
+    def names(self) -> list[str]:
+        """The partitions' names, which differ from those of the same files anywhere else in the spec."""
+        return [f"tables.{self.use.join.table}: {task.partition.name}" for task in self.tasks]
 
 
 @dataclass(frozen=True)
@@ -31,6 +47,18 @@ class IngestPlan:
     tasks: list[IngestTask]
     raw_schema: str | None  # of a user's preprocessing_fn
     readings: dict[str, keys.Inputs]  # what each source's partitions share, by its hash
+    tables: Sequence[TablePlan] = ()
+    computed: Mapping[str, Field] = field(default_factory=dict)  # the fields that are derived or looked up
+
+    @property
+    def table_tasks(self) -> dict[str, IngestTask]:
+        """The partitions of all tables, by their `TablePlan.names`."""
+        return {name: task for each in self.tables for name, task in zip(each.names, each.tasks, strict=True)}
+
+    @property
+    def all_tasks(self) -> dict[str, IngestTask]:
+        """The partitions of the sources and of the tables, by name."""
+        return {task.partition.name: task for task in self.tasks} | self.table_tasks
 
     @property
     def noun(self) -> str:
@@ -39,12 +67,12 @@ class IngestPlan:
 
     def save(self, store: Store) -> None:
         """Record the plan as the spec's last, for `status` to compare the next one with."""
-        partitions = {task.partition.name: task.slot.inputs for task in self.tasks}
+        partitions = {name: task.slot.inputs for name, task in self.all_tasks.items()}
         write_json(store.partitions, vars(LastIngest(partitions, self.readings)))
 
     def removed_since(self, store: Store) -> int:
         """Count the partitions of the spec's last ingest that this plan lacks."""
-        return len(LastIngest.load(store).partitions.keys() - {task.partition.name for task in self.tasks})
+        return len(LastIngest.load(store).partitions.keys() - self.all_tasks.keys())
 
 
 @dataclass(frozen=True)
@@ -62,23 +90,69 @@ class LastIngest:
 @contextmanager
 def planning(spec: Spec, store: Store, fingerprints: Fingerprints) -> Iterator[IngestPlan]:
     """List the spec's partitions, which can be read as they were listed until the block ends."""
-    fields, raw_schema, tasks = spec_fields(spec), None, list[IngestTask]()
-    if spec.transform.preprocessing_fn:
-        from shardmill.reading import tfx_schema
+    with ExitStack() as stack:
+        catalog, fields, raw_schema = Catalog(spec, fingerprints, stack), spec_fields(spec), None
+        if spec.transform.preprocessing_fn:
+            from shardmill.reading import tfx_schema
 
-        raw_schema = tfx_schema.schema_text(spec, fingerprints)
-        fields += tfx_schema.input_fields(raw_schema)
-        watched_columns(spec, fields)  # refuses a check on an unknown column, before any row is read
-    readings = {}
-    with ExitStack() as sources:
-        for source_spec in spec.sources:
-            reading = plan_reading(spec, fields + time_fields(spec, source_spec), source_spec.split)
-            source = sources.enter_context(closing(open_source(source_spec, spec.folder, reading.columns)))
-            inputs = keys.reading(source, reading)
-            readings[hash_json(inputs)] = inputs
-            tasks += ingest_tasks(store, source, reading, source.partitions(fingerprints), fingerprints)
-        _check_listed_once(tasks)
-        yield IngestPlan(tasks, raw_schema, readings)
+            raw_schema = tfx_schema.schema_text(spec, fingerprints, catalog.derived_cells)
+            fields += tfx_schema.input_fields(raw_schema)
+            watched_columns(spec, fields)  # refuses a check on an unknown column, before any row is read
+        planned = catalog.plan(
+            [plan_reading(spec, fields + time_fields(spec, each), each.split) for each in spec.sources]
+        )
+        tasks = [
+            task
+            for each, reading in planned
+            for task in ingest_tasks(store, each.source, reading, each.partitions, fingerprints)
+        ]
+        _check_listed_once(tasks, "sources")
+        first, tables = planned[0][1], []
+        for use in first.uses:
+            sources = catalog.tables[use.join.table].sample.sources
+            tables.append(_plan_table(store, use, sources, fingerprints))
+            planned += [(each, use.reading) for each in sources]
+        readings = [keys.reading(each.source, reading) for each, reading in planned]
+        computed = {
+            each.name: each for each in first.fields if (each.formula or each.lookup) and each.name != TIME
+        }
+        yield IngestPlan(tasks, raw_schema, {hash_json(each): each for each in readings}, tables, computed)
+
+
+@contextmanager
+def plan_tables_of(version: Version, spec: Spec, store: Store, reading: Reading) -> Iterator[list[TablePlan]]:
+    """List the tables that a reading for a published version looks up, as they are now.
+
+    A table's sources are those of the spec's table of that name, or else those that the version recorded.
+    """
+    fingerprints, plans = Fingerprints(store.fingerprints), []
+    with ExitStack() as stack:
+        for use in reading.uses:
+            name = use.join.table
+            recorded = (version.record.spec or {}).get("tables", {}).get(name, {}).get("sources", [{}])
+            try:
+                specs = spec.tables[name].sources if name in spec.tables else list(map(as_source, recorded))
+            except SpecError:  # a database's address is not recorded
+                raise SpecError(f"the spec has no table {name!r}. Put it back under `tables`.") from None
+            sources = [
+                open_listed(each, spec.folder, use.reading.columns, fingerprints, stack) for each in specs
+            ]
+            plans.append(_plan_table(store, use, sources, fingerprints))
+        yield plans
+
+
+def _plan_table(
+    store: Store, use: TableUse, sources: Sequence[Listed], fingerprints: Fingerprints
+) -> TablePlan:
+    """Give each of a table's partitions the slot of its typed copy."""
+    reading = use.reading
+    tasks = [
+        task
+        for each in sources
+        for task in ingest_tasks(store, each.source, reading, each.partitions, fingerprints)
+    ]
+    _check_listed_once(tasks, f"tables.{use.join.table}.sources")
+    return TablePlan(use, tasks)
 
 
 def ingest_tasks(
@@ -95,7 +169,7 @@ def ingest_tasks(
         yield IngestTask(source, partition, reading, store.slot("ingest", keys.ingest(shared, partition)))
 
 
-def _check_listed_once(tasks: Sequence[IngestTask]) -> None:
+def _check_listed_once(tasks: Sequence[IngestTask], key: str) -> None:
     """Refuse a partition that two sources match, whether by one name or through a link."""
     names, files = set[str](), dict[object, IngestTask]()
     has_several = any(task.source is not tasks[0].source for task in tasks)
@@ -108,7 +182,7 @@ def _check_listed_once(tasks: Sequence[IngestTask]) -> None:
         if name in names or first is not task:
             link = f" (once as {first.partition.name})" * (first.partition.name != name)
             raise SpecError(
-                f"sources: {name} is matched twice{link}, so its rows would count twice or stand in two "
+                f"{key}: {name} is matched twice{link}, so its rows would count twice or stand in two "
                 "splits. Narrow one `path`."
             )
         names.add(name)

@@ -13,8 +13,8 @@ from shardmill.encoders.pretrained import find_encoders
 from shardmill.features.fitted import FittedFeature
 from shardmill.hooks import user_code
 from shardmill.hooks.loading import hook_file
-from shardmill.reading.fields import Reading
-from shardmill.reading.jobs import Ingested
+from shardmill.reading.fields import Field, Reading
+from shardmill.reading.jobs import Ingested, IngestedTable
 from shardmill.sources.base import Partition, Source
 from shardmill.spec.base import Section
 from shardmill.spec.pipeline import Spec
@@ -28,6 +28,8 @@ Inputs = dict[str, Any]
 # Raise a number whenever a change to our code can change what an artifact of that kind holds.
 VERSIONS = {
     "ingest": 5,
+    "unique": 1,
+    "lookup": 1,
     "validate": 3,
     "analyze": 1,
     "vectors": 1,
@@ -44,6 +46,8 @@ _FIT_VERSION = 2
 
 # These keys of a source shape no typed copy, or reach its key through the partition or the split.
 _NOT_IN_A_READING = ("path", "format", "arrays", "snapshot", "split", "constants", "window", "window_by")
+# These keys of a feature say where its values come from, and so reach a transform's key through the data.
+_NOT_FITTED = ("column", "encoder", "table", "aggregate", "over")
 
 
 @functools.cache
@@ -72,6 +76,10 @@ def _without_empty(inputs: Inputs) -> Inputs:
     return {key: value for key, value in inputs.items() if value}
 
 
+def _name(field: Field | None) -> str | None:
+    return field.name if field else None
+
+
 def reading(source: Source, reading: Reading) -> Inputs:
     """Return the inputs that all of a source's partitions share."""
     decoders = ("pillow", "tensorflow") if any(each.kind == "image" for each in reading.fields) else ()
@@ -81,13 +89,17 @@ def reading(source: Source, reading: Reading) -> Inputs:
         "test_share": reading.test_share,
         "key": reading.key,
         "optional": reading.optional,
+        "derived_key": [each.as_json() for each in reading.derived_key],
     }
+    table = reading.of_table
+    roles = table and {"time": _name(table.time), "known": _name(table.known)}
     return {
         "code": code("ingest", "pyarrow", "pandas", "duckdb", *source.libraries, *decoders),
         "reader": source.stored_name,
         "source": section(source.spec, *_NOT_IN_A_READING, *source.secret_keys),
-        "features": {each.name: _without_empty(each.as_json()) for each in reading.fields},
+        "features": {each.name: _without_empty(each.as_json()) for each in reading.own_fields},
         "split": _without_empty(split),
+        **_without_empty({"where": reading.where and reading.where.as_json(), "table": roles}),
     }
 
 
@@ -100,6 +112,25 @@ def cell_options(spec: Spec) -> list[Inputs]:
 def ingest(reading_hash: str, partition: Partition) -> Inputs:
     """Return the inputs of a partition's typed copy. Its name is not among them, so it may move freely."""
     return {"reading": reading_hash, "content": partition.fingerprint, "values": partition.values}
+
+
+def unique(table: IngestedTable) -> Inputs:
+    """Return the inputs of the record that no key repeats in a table."""
+    key = [each.name for each in table.use.join.table_key]
+    return {"code": code("unique"), "table": digests(table.partitions), "key": key}
+
+
+def lookup_features(reading: Reading) -> Inputs:
+    """Return a hash of each field that is looked up, by its name."""
+    return {each.name: hash_json(each.as_json()) for each in reading.fields if each.lookup}
+
+
+def lookup(ingested: Artifact, features: Inputs, reached: Sequence[IngestedTable]) -> Inputs:
+    """Return the inputs of a partition's rows with their lookups, from the tables' parts that they reach."""
+    tables: Inputs = {}
+    for each in reached:  # the gate may join one table in two ways
+        tables.setdefault(each.use.join.table, []).append(digests(each.partitions))
+    return {"code": code("lookup", "duckdb"), "data": ingested.digest, "features": features, "tables": tables}
 
 
 def cut(ingested: Artifact, bounds: Sequence[float]) -> Inputs:
@@ -130,7 +161,7 @@ def analyze_settings(spec: Spec, raw_schema: str | None) -> Inputs:
     encoders = {name: each.digest for name, each in find_encoders(spec).items()}
     return {
         "code": code("analyze", "numpy", "tensorflow", "tensorflow-transform"),
-        "features": {name: section(feature, "column", "encoder") for name, feature in spec.features.items()},
+        "features": {name: section(feature, *_NOT_FITTED) for name, feature in spec.features.items()},
         "order": list(spec.features),
         "label": section(spec.label),
         "transform": {"preprocessing_fn": hook, "schema": raw_schema and hash_json(raw_schema)},

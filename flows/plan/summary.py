@@ -32,6 +32,14 @@ class StageRecord(Record):
     partitions_cached: int | None = None
 
 
+class TableSummary(Record):
+    """A table's usable and rejected rows, and the share of the build's rows that saw any row of it."""
+
+    rows: int
+    rejected: int
+    matched: float
+
+
 class RunSummary(Record):
     """What a run has found and made so far. Each stage fills in its own fields, whose names are public."""
 
@@ -44,6 +52,8 @@ class RunSummary(Record):
     log: str | None = None
     rows: RowCounts | None = None
     rows_outside_window: int | None = None
+    rows_filtered: int | None = None
+    tables: dict[str, TableSummary] | None = None
     rejected: str | None = None
     findings: list[ReportedFinding] | None = None
     transform: str | None = None

@@ -16,8 +16,8 @@ from shardmill.store.records import IngestInfo, Obstacle
 
 from ..plan import keys
 from ..plan.context import Context
-from ..plan.ingest_plan import ingest_tasks
-from .ingest import cutting_step, reading_step
+from ..plan.ingest_plan import ingest_tasks, plan_tables_of
+from .ingest_steps import cutting_step, filled, lookup_step, reading_step, table_steps
 
 # This keeps a field that only the live model reads apart from the spec's own.
 _PREFIX = "published:"
@@ -41,7 +41,9 @@ def _score(context: Context, live: Version, slot: Slot) -> str | None:
     """Have the trainer fill the slot, or return why the live model cannot be scored."""
     assert context.spec.label is not None
     candidate, served = context.artifacts["evaluate"].folder / MODEL, Served.load(live.folder)
-    if obstacle := served.other_question(context.spec.label, Served.load(candidate).classes):
+    if obstacle := served.other_question(
+        context.spec.label, Served.load(candidate).classes, context.plan.computed
+    ):
         return obstacle
     partitions = [each for each in context.partitions if each.used.info_as(IngestInfo).rows.eval]
     ingested = [each.used for each in partitions]
@@ -54,7 +56,7 @@ def _score(context: Context, live: Version, slot: Slot) -> str | None:
     needs = listing(dict.fromkeys(field.column for field in lacking.values()))
     if lacking:
         try:
-            ingested = _ingest_again(context, partitions, list(lacking.values()))
+            ingested = _ingest_again(context, live, partitions, list(lacking.values()))
         except (DataError, SpecError) as error:
             return f"it needs {needs}, and {str(error).partition('. ')[0].rstrip('.')}"
         columns |= {name: field.name for name, field in lacking.items()}
@@ -66,13 +68,19 @@ def _score(context: Context, live: Version, slot: Slot) -> str | None:
     return None
 
 
-def _ingest_again(context: Context, partitions: list[Ingested], fields: list[Field]) -> list[Artifact]:
+def _ingest_again(
+    context: Context, live: Version, partitions: list[Ingested], fields: list[Field]
+) -> list[Artifact]:
     """Ingest the partitions with more fields, and cut them as before. More fields move no row's split."""
     with ExitStack() as sources:
         tasks: list[IngestTask] = []
         for _, group in itertools.groupby(partitions, lambda each: id(each.task.source)):
             tasks += _wider_tasks(context, list(group), fields, sources)
+        plans = sources.enter_context(plan_tables_of(live, context.spec, context.store, tasks[0].reading))
+        tables = filled(context, table_steps(context, plans))
         wholes = reading_step(context, tasks, blame_spec=True).fill(context)
+    if tables:
+        wholes = lookup_step(context, list(zip(tasks, wholes, strict=True)), tables).fill(context)
     uncut, cuts = [], []
     for before, task, whole in zip(partitions, tasks, wholes, strict=True):
         if bounds := before.used.inputs.get("bounds"):

@@ -20,8 +20,8 @@ class Evaluate(Stage):
         context, job = self.context, "_trainer.evaluate_stage:evaluate"
         upstream = [context.artifacts[kind] for kind in ("analyze", "materialize", "train")]
         slot = self.store.slot("evaluate", keys.evaluate(self.spec, context.artifacts["train"]))
-        chunks = chunks_of(context.ingested, "eval")
-        yield Step([slot], lambda _: context.execute(job, self.spec, slot, *upstream, chunks))
+        chunks, computed = chunks_of(context.ingested, "eval"), context.plan.computed
+        yield Step([slot], lambda _: context.execute(job, self.spec, slot, *upstream, chunks, computed))
 
     def finish(self) -> StageResult:
         evaluated, summary = self.context.artifacts["evaluate"], self.context.summary

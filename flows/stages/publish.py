@@ -150,12 +150,20 @@ def with_provenance(record: VersionRecord, context: Context) -> VersionRecord:
     # A database's address, a runner's options and a launcher's arguments can hold passwords.
     written = keys.section(spec, "sources", "runner")
     written.get("train", {}).pop("launch", None)
-    written["sources"] = [keys.section(each, *traits_of(each).secret_keys) for each in spec.sources]
+    owners = [
+        (written, spec.sources),
+        *((written["tables"][name], each.sources) for name, each in spec.tables.items()),
+    ]
+    for owner, sources in owners:
+        owner["sources"] = [keys.section(each, *traits_of(each).secret_keys) for each in sources]
     provenance = {
         "run": context.cache.run_name,
         "inputs": [
-            {"partition": each.name, "fingerprint": each.task.partition.fingerprint}
-            for each in context.partitions
+            {"partition": name, "fingerprint": task.partition.fingerprint}
+            for name, task in [
+                *((each.name, each.task) for each in context.partitions),
+                *context.plan.table_tasks.items(),
+            ]
         ],
         "rows": context.rows,
         "spec": written,

@@ -86,7 +86,10 @@ def _settings(spec: Spec) -> str:
     """Hash the parts of the spec that a dataset must have been made with to be trained on."""
     features = [[name, keys.section(each)] for name, each in spec.features.items()]
     sections = map(keys.section, (spec.label, spec.split, spec.dataset))
-    return hash_json([features, *sections, keys.section(spec.transform, "refit")])
+    tables = {name: keys.section(each, "sources") for name, each in spec.tables.items()}
+    # Those that are not set add nothing, so that the hash of other specs is the one that stores already hold.
+    computed = filter(None, (spec.derive, spec.where, spec.time, tables))
+    return hash_json([features, *sections, keys.section(spec.transform, "refit"), *computed])
 
 
 class Train(Stage):

@@ -36,7 +36,7 @@ def _joint_size(first: float, second: float) -> float:
     return first * second / (first + second)
 
 
-def _share_surprise(share: float, rows: float, other_share: float, other_rows: float) -> float:
+def share_surprise(share: float, rows: float, other_share: float, other_rows: float) -> float:
     """Return the surprise at two samples having different shares.
 
     It is the log-likelihood ratio of two shares against one, which unlike a z-score holds near 0 and 1.
@@ -73,7 +73,7 @@ def missing(old: ColumnProfile, new: ColumnProfile) -> Change | None:
         return f"{state} in {percent(now)} of {new.rows:,} rows, against {percent(before)} before"
 
     size = 1.0 if old.present and not new.present else abs(now - before)
-    return Change(size, _share_surprise(before, old.rows, now, new.rows), words)
+    return Change(size, share_surprise(before, old.rows, now, new.rows), words)
 
 
 def unseen(old: ColumnProfile, new: ColumnProfile) -> Change | None:
@@ -93,7 +93,7 @@ def unseen(old: ColumnProfile, new: ColumnProfile) -> Change | None:
         return f"has {percent(share)} {kind} values{such_as}, where {percent(expected)} were to be expected"
 
     # The prediction varies up to three times as much as a plain share would.
-    surprise = _share_surprise(expected, old.present / 3, share, new.present)
+    surprise = share_surprise(expected, old.present / 3, share, new.present)
     return Change(max(share - expected, 0.0), surprise, words)
 
 
@@ -146,7 +146,7 @@ def label_distribution(old: ColumnProfile, new: ColumnProfile) -> Change | None:
     if (share := old.tokens.shares.get(only, 0.0)) == 1:
         return change
     text = f"is {shown(spelt(only))} in 100% of {new.present:,} rows, against {percent(share)} before"
-    return Change(1.0, _share_surprise(share, old.present, 1.0, new.present), lambda: text)
+    return Change(1.0, share_surprise(share, old.present, 1.0, new.present), lambda: text)
 
 
 def scale(old: ColumnProfile, new: ColumnProfile) -> Change | None:

@@ -47,6 +47,11 @@ def compare(
         return Arrival(part.name, part.source, profile)
 
     moved = judge.partitions(map(read, new))  # one at a time, because there may be 100,000
+    # A table that has changed brings no new partition, and yet changes the old ones' values.
+    digests = {each.digest for each in baseline.parts}
+    if any(each.identity in baseline.identities and each.digest not in digests for each in now.parts):
+        looked_up = [each for each in columns if each.field.lookup]
+        moved += ColumnJudge(drift, looked_up, baseline, set(baseline.calendar), 1).whole(now.merged)
     findings = [
         *check_schemas(drift, columns, baseline, now, new),
         *check_row_counts(drift.limit("rows"), baseline.parts, now.parts, new),
@@ -67,7 +72,7 @@ def drift_since(spec: Spec, then: Artifact, now: Artifact) -> str | None:
     old, new = Snapshot.load(then.folder), Snapshot.load(now.folder)
     if not (old and new):
         return "the profile of its data is of another version"
-    if old.identities == new.identities:
+    if old.identities == new.identities and not any(each.lookup for each in new.fields):
         return None
     if new.sudden and not old.identities.issuperset(new.compared):
         return new.sudden

@@ -3,6 +3,7 @@
 A snapshot is `snapshot.json`, the sum of all partitions' profiles, and the profiles of a few examples.
 """
 
+import operator
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from shardmill.reading.fields import Field
 from shardmill.reading.jobs import Ingested
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import StorePath, hash_json, read_json, write_json
-from shardmill.store.records import IngestInfo, Record
+from shardmill.store.records import IngestInfo, Matches, Record
 
 _INDEX, _MERGED = "snapshot.json", "merged.profile"
 # Of each source, these partitions stand as examples: a week of days, and some from all that came before.
@@ -53,6 +54,8 @@ class Snapshot(Record):
     kept_rules: dict[str, list[str]] = pydantic.Field(default_factory=dict)
     sudden: str | None = None  # the largest change against the baseline, whatever its level
     compared: tuple[str, ...] = ()  # the identities of the new partitions, if there is a `sudden` change
+    # By partition and then by table.
+    matches: dict[str, dict[str, Matches]] = pydantic.Field(default_factory=dict, exclude_if=operator.not_)
 
     @classmethod
     def load(cls, folder: StorePath) -> "Snapshot | None":
@@ -121,7 +124,8 @@ def take_snapshot(
             schemas[key := hash_json(schema)] = schema
         parts.append(Part(each.name, each.identity, each.whole.digest, source, info.rows.read, profile, key))
     write_profile(folder / _MERGED, _merged(arrived, before))
-    return Snapshot(folder=folder, parts=parts, fields=fields, schemas=schemas)
+    matches = {each.name: found for each in arrived if (found := each.whole.info_as(IngestInfo).matches)}
+    return Snapshot(folder=folder, parts=parts, fields=fields, schemas=schemas, matches=matches)
 
 
 def _examples(sources: Sequence[str], partitions: Sequence[Ingested]) -> set[int]:

@@ -1,18 +1,19 @@
 """The validate stage: gather the rejected rows, run the checks, and say whether the data may go on."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from shardmill.checks.drift import News, compare
 from shardmill.checks.findings import Finding, folded
 from shardmill.checks.histograms import Histograms, histogram
+from shardmill.checks.matches import check_matches
 from shardmill.checks.outliers import find_outliers
 from shardmill.checks.profiles import ColumnProfile
 from shardmill.checks.rules import check_rules
 from shardmill.checks.snapshot import Snapshot, take_snapshot
 from shardmill.checks.watched import Watched, watched_columns
-from shardmill.reading.jobs import Ingested, count_rows
+from shardmill.reading.jobs import Ingested, count_filtered, count_rows
 from shardmill.sources.base import Reject, too_many_rejected
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import hash_json
@@ -48,9 +49,11 @@ def validate(spec: Spec, slot: Slot, partitions: Sequence[Ingested], baseline: A
     outliers = find_outliers(
         spec, [each for each in columns if each.name not in rescaled], partitions, now.merged
     )
-    findings = folded([*broken, *news.findings, *outliers])
+    matches = check_matches(spec.checks.drift.limit("missing"), now, before)
+    findings = folded([*broken, *matches, *news.findings, *outliers])
     rows = count_rows(partitions)
-    refusal = _too_many_rejects(spec, partitions) or _nothing_to_fit(rows) or _failures(findings)
+    refusal = too_many_rejects(spec, ((each.name, each.whole) for each in partitions))
+    refusal = refusal or _nothing_to_fit(rows, count_filtered(partitions)) or _failures(findings)
     slot.commit(ValidationInfo(refusal=refusal, findings=[each.reported() for each in findings]))
 
 
@@ -94,24 +97,24 @@ def _rejects(ingested: Artifact) -> Iterator[dict[str, Any]]:
             yield from map(json.loads, file)
 
 
-def _too_many_rejects(spec: Spec, partitions: Sequence[Ingested]) -> str | None:
-    """Word the refusal for partitions that are over `checks.max_rejected`, if there are any."""
+def too_many_rejects(spec: Spec, partitions: Iterable[tuple[str, Artifact]]) -> str | None:
+    """Word the refusal for those of the named partitions that are over `checks.max_rejected`, if any are."""
     refusals, limit = [], spec.checks.max_rejected
-    for each in partitions:
-        if (rows := each.whole.info_as(IngestInfo).rows).rejected:
-            first = Reject(**next(_rejects(each.whole)))
-            if refusal := too_many_rejected(each.name, rows.rejected, rows.read, limit, first):
+    for name, ingested in partitions:
+        if (rows := ingested.info_as(IngestInfo).rows).rejected:
+            first = Reject(**next(_rejects(ingested)))
+            if refusal := too_many_rejected(name, rows.rejected, rows.read, limit, first):
                 refusals.append(refusal)
     more = f" {len(refusals) - 1} more partitions are over the limit too." if len(refusals) > 1 else ""
     return refusals[0] + more if refusals else None
 
 
-def _nothing_to_fit(rows: RowCounts) -> str | None:
+def _nothing_to_fit(rows: RowCounts, filtered: int) -> str | None:
     """Word the refusal for data without a train row, or return None if it has one."""
     if rows.train:
         return None
     if not rows.read:
-        return "The sources hold no rows."
+        return f"`where` leaves out all {filtered:,} rows." if filtered else "The sources hold no rows."
     others = ", ".join(f"{count:,} {kind}" for kind, count in rows if count and kind != "read")
     return f"No row is left to train on: of {rows.read:,} read, {others}. Check `split` and `label`."
 

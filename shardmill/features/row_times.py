@@ -22,10 +22,10 @@ def time_fields(spec: Spec, source: SourceSpec) -> list[Field]:
         return []
     if split_by and source.window_by and plain_name(split_by) != plain_name(source.window_by):
         raise SpecError("sources: `window_by` and `split.by` must name the same column.")
-    fields = (feature_field(name, options) for name, options in spec.features.items())
+    fields = (feature_field(name, options) for name, options in spec.features.items() if not options.table)
     stamps = {plain_name(field.column): field for field in fields if field.kind == "timestamp"}
     column = source.window_by or spec.split.by or source.partition_by or _date_folder(spec, source)
-    if column is None and len(stamps) != 1:
+    if column is None and len(stamps) != 1 and not (column := spec.time):
         raise SpecError("sources: a `window` needs `window_by`, the column that holds each row's time.")
     column = column or next(iter(stamps.values())).column
     field = stamps.get(plain_name(column), Field(TIME, column, "timestamp"))

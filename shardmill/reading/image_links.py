@@ -1,5 +1,6 @@
 """Fingerprint the image files that a table names by path, which are as much its content as its own bytes."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,9 +10,10 @@ import xxhash
 from shardmill.arrays import is_text, plain
 from shardmill.errors import DataError
 from shardmill.reading.cells import Habits, Unreadable
-from shardmill.reading.fields import Field
+from shardmill.reading.fields import Field, Reading
 from shardmill.reading.image_files import locate
 from shardmill.reading.images import image_folders, written_paths
+from shardmill.reading.typed_rows import PartitionReader
 from shardmill.sources.base import Partition, Source, match_columns
 from shardmill.storage.fingerprints import Fingerprints
 
@@ -21,7 +23,9 @@ def with_linked_images(
 ) -> Partition:
     """Return the partition with a fingerprint that also changes when such a file changes, appears or goes."""
     folders, digest, stamps = image_folders(source, partition), xxhash.xxh3_128(), {}
-    for written in _paths_in(source, partition, [field.column for field in fields if field.kind == "image"]):
+    images = [field for field in fields if field.kind == "image"]
+    stored = _paths_in(source, partition, [field.column for field in images if not field.formula])
+    for written in itertools.chain(stored, _derived_paths(source, partition, images)):
         content = "missing"
         if written and (path := locate(written, folders)):
             content, stamps[path] = fingerprints.of(path)
@@ -48,6 +52,17 @@ def _paths_in(source: Source, partition: Partition, columns: Sequence[str]) -> I
                     yield from written_paths(cells, habits).to_pylist() if is_text(plain(cells).type) else ()
                 except Unreadable as error:
                     raise DataError(f"{partition.name}: cannot use column {name!r}: {error}.") from None
+
+
+def _derived_paths(source: Source, partition: Partition, images: Sequence[Field]) -> Iterator[str | None]:
+    """Yield every path that the derived ones among the image fields give."""
+    if not (fields := tuple(replace(each, kind="cells") for each in images if each.formula)):
+        return
+    reader = PartitionReader(source, partition, Reading(fields, "train"))
+    for piece in () if reader.is_empty else source.pieces(partition):
+        for typed in reader.read(piece):
+            for cells in typed.rows.columns:
+                yield from cells.to_pylist() if is_text(cells.type) else ()
 
 
 def _may_hold_text(kind: pa.DataType) -> bool:

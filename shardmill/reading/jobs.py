@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from shardmill.reading.fields import Reading
+from shardmill.reading.fields import Reading, TableUse
 from shardmill.sources.base import Partition, Source
 from shardmill.storage.files import StorePath, hash_json
 from shardmill.store.artifacts import Artifact, Slot
@@ -20,6 +20,23 @@ class IngestTask:
 
     source: Source
     partition: Partition
+    reading: Reading
+    slot: Slot
+
+
+@dataclass(frozen=True)
+class IngestedTable:
+    """The typed copies of a table's partitions, in order, as one join reads them."""
+
+    use: TableUse
+    partitions: list[Artifact]
+
+
+@dataclass(frozen=True)
+class LookupTask:
+    """Asks for an ingested partition's rows to be written into `slot` with what they find in the tables."""
+
+    ingested: Artifact
     reading: Reading
     slot: Slot
 
@@ -65,14 +82,15 @@ class PredictTask:
     model: Path
     output: Path
     rejects: Path
+    tables: Sequence[IngestedTable] = ()
 
 
 @dataclass(frozen=True)
 class Ingested:
     """One ingested partition, as a build uses it.
 
-    `whole` has all the partition's rows and its rejects, and `used` has the rows that this build takes. They
-    are the same artifact unless a window or a split by time has cut the partition.
+    `whole` has all the partition's rows, looked up, and its rejects. `used` has those that this build takes.
+    They are the same artifact unless a window or a split by time has cut the partition.
     """
 
     task: IngestTask
@@ -96,6 +114,11 @@ def count_rows(partitions: Sequence[Ingested]) -> RowCounts:
     whole = RowCounts.total(each.whole.info_as(IngestInfo).rows for each in partitions)
     unusable = {"rejected": whole.rejected, "unlabelled": whole.unlabelled}
     return used.model_copy(update={"read": used.usable + sum(unusable.values()), **unusable})
+
+
+def count_filtered(partitions: Sequence[Ingested]) -> int:
+    """Count the rows that `where` has left out of the partitions."""
+    return sum(each.whole.info_as(IngestInfo).filtered for each in partitions)
 
 
 def chunks_of(ingested: Sequence[Artifact], split: str) -> list[StorePath]:

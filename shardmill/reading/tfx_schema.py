@@ -1,7 +1,7 @@
 """Read or infer the TFX schema of a `preprocessing_fn`'s raw inputs, and turn it into fields."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import closing
 from typing import TypeAlias
 
@@ -17,7 +17,7 @@ from shardmill.reading.cells import Habits
 from shardmill.reading.fields import Field, Kind
 from shardmill.reading.numbers import quick_numbers
 from shardmill.reading.tokens import to_tokens
-from shardmill.sources.base import Partition, Source
+from shardmill.sources.base import Partition, Source, plain_name
 from shardmill.sources.registry import open_source
 from shardmill.sources.tfrecord.steps import step_columns
 from shardmill.spec.pipeline import Spec
@@ -30,6 +30,8 @@ _SEQUENCE = "##SEQUENCE##"  # the struct that holds a SequenceExample's feature 
 # TFX makes no tensor of a feature at one of these stages.
 _UNUSED_STAGES = ("DEPRECATED", "DISABLED", "PLANNED", "ALPHA", "DEBUG_ONLY", "VALIDATION_DERIVED")
 _Representation: TypeAlias = schema_pb2.TensorRepresentation
+# Gives the derived columns of a partition's first rows, by name.
+Derive = Callable[[Source, Partition], dict[str, pa.Array]]
 
 
 def parse_schema(text: str | bytes) -> schema_pb2.Schema:
@@ -37,7 +39,7 @@ def parse_schema(text: str | bytes) -> schema_pb2.Schema:
     return text_format.Parse(text, schema_pb2.Schema(), allow_unknown_field=True)
 
 
-def schema_text(spec: Spec, fingerprints: Fingerprints) -> str:
+def schema_text(spec: Spec, fingerprints: Fingerprints, derive: Derive = lambda *_: {}) -> str:
     """Return `transform.schema` in a standard spelling, or else a schema inferred from the first source.
 
     It has no features that are kept out of training, and its feature lists have become plain features.
@@ -46,7 +48,7 @@ def schema_text(spec: Spec, fingerprints: Fingerprints) -> str:
         with closing(open_source(spec.sources[0], spec.folder)) as source:
             if not (partitions := source.partitions(fingerprints)):
                 raise DataError("The first source has no rows to infer a schema from.")
-            return text_format.MessageToString(_infer(source, partitions[0]))
+            return text_format.MessageToString(_infer(source, partitions[0], derive))
     try:
         path = spec.resolve(spec.transform.schema_file)
         inside = path / "schema.pbtxt"  # SchemaGen's output is a folder
@@ -179,7 +181,7 @@ def _flatten_feature_lists(schema: schema_pb2.Schema) -> None:
     schema.feature.remove(struct)
 
 
-def _infer(source: Source, partition: Partition) -> schema_pb2.Schema:
+def _infer(source: Source, partition: Partition, derive: Derive) -> schema_pb2.Schema:
     """Infer a schema from the first batch, as TFX's SchemaGen would: dense where no cell is missing."""
     pieces = source.pieces(partition)
     batch = next(source.read(partition, pieces[0], source.schema(partition).names), None) if pieces else None
@@ -189,11 +191,18 @@ def _infer(source: Source, partition: Partition) -> schema_pb2.Schema:
     columns = dict(zip(batch.rows.schema.names, map(plain, batch.rows.columns), strict=True))
     schema = schema_pb2.Schema()
     constants = {name: pa.array([value]) for name, value in partition.values.items()}
-    for name, cells in (constants | columns).items():
+    derived = derive(source, partition)
+    replaced = set(map(plain_name, derived))
+    stored = {
+        name: cells for name, cells in (constants | columns).items() if plain_name(name) not in replaced
+    }
+    for name, cells in (stored | derived).items():
         values = cells.flatten() if is_list(cells.type) else cells
         if not name or pa.types.is_nested(values.type):
             continue
-        feature = schema.feature.add(name=name, type=_type_of(values, habits))
+        feature = schema.feature.add(
+            name=name, type=_type_of(values, Habits() if name in derived else habits)
+        )
         if is_list(cells.type):
             sizes = np.unique(cells.value_lengths().fill_null(0)) if hasattr(cells, "value_lengths") else [0]
             size = int(sizes[0]) if len(sizes) == 1 else 0

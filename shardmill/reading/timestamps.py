@@ -58,6 +58,14 @@ def to_seconds(cells: pa.Array, field: Field, habits: Habits) -> tuple[np.ndarra
     return seconds, bad | (seconds < _FIRST_SECOND) | (seconds >= _LAST_SECOND)
 
 
+def has_zone(cells: pa.Array) -> np.ndarray:
+    """Return which of these times name their zone, or their offset from UTC."""
+    cells = decoded(plain(cells))
+    if not is_text(cells.type):
+        return np.full(len(cells), bool(getattr(cells.type, "tz", None)))
+    return flags(pc.match_substring_regex(cells, rf"\d[T ]\d[\d:.]*{_OFFSET}\s*$"))
+
+
 def _seconds(times: pa.Array, field: Field) -> np.ndarray:
     """Return Arrow timestamps as seconds. Those without a zone are taken to be in the field's."""
     if times.type.tz is None and field.timezone != "UTC":
@@ -157,8 +165,7 @@ def _from_text(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
                 row = int(differs.argmax())
                 raise Unreadable(
                     f"{shown(cells[row].as_py())} can be read with the day or the month first, and the "
-                    "rows around it do not settle which. "
-                    f"Give the feature `format: '{best}'` or `format: '{rival}'`",
+                    "rows around it do not settle which. " + _how_to_say(field, best, rival),
                     int(left[row]),
                 )
         chosen.append(best)
@@ -167,6 +174,13 @@ def _from_text(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
             settled.append(best)
         seconds[left] = readings[best]
     return seconds
+
+
+def _how_to_say(field: Field, spelling: str, rival: str) -> str:
+    """Return how a spec chooses between two formats. Only an operand or a table's time has `zoned`."""
+    if field.zoned is None:
+        return f"Give the feature `format: '{spelling}'` or `format: '{rival}'`"
+    return f"Under `derive`, read it with strptime(\"{field.column}\", '{spelling}') or with '{rival}'"
 
 
 def _plausible(cells: pa.Array, chosen: list[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Turn a source's batches into typed columns, setting aside the rows that cannot be read."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,15 +11,13 @@ import pyarrow.compute as pc
 
 from shardmill import arrays, limits
 from shardmill.errors import DataError, SpecError, suggest
-from shardmill.reading import lists, numbers, spark_vectors
-from shardmill.reading.cells import Faults, Habits, Unreadable, decoded
+from shardmill.reading import formulas, numbers, spark_vectors
+from shardmill.reading.cells import Habits, Unreadable, decoded
+from shardmill.reading.conversion import convert, too_long
 from shardmill.reading.fields import Field, Reading
-from shardmill.reading.images import image_folders, in_decodable_parts, to_images
+from shardmill.reading.images import image_folders, in_decodable_parts
 from shardmill.reading.splits import assign_splits
 from shardmill.reading.swelling import in_small_parts, without_overlong
-from shardmill.reading.text import to_text, to_words
-from shardmill.reading.timestamps import to_seconds
-from shardmill.reading.tokens import to_kept, to_tokens
 from shardmill.sources.base import (
     CLASS_IDS,
     EXACT_DIGITS,
@@ -51,6 +49,28 @@ class TypedRows:
     splits: np.ndarray  # each row's position in `SPLITS`
     rejects: list[Reject]
     read: int  # also counts the rows that the source itself rejected, which are not in `rows`
+    filtered: int = 0  # the rows that `where` left out. They are not usable, and do not count as read.
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The rows of a batch that have one fault, and the `cells` of the `column` that a message shows."""
+
+    rows: np.ndarray
+    reason: str
+    column: str
+    cells: pa.Array
+
+
+def set_aside(faults: Iterable[Fault], usable: np.ndarray, place: Callable[[int], str]) -> list[Reject]:
+    """Take the faulty rows out of `usable`, and return them. One with several faults counts for its first."""
+    rejects = []
+    for fault in faults:
+        if (rows := np.flatnonzero(fault.rows & usable)).size:
+            usable[rows] = False
+            for row, value in zip(rows.tolist(), _spelt(fault.cells, rows), strict=True):
+                rejects.append(Reject(place(row), fault.reason, fault.column, value))
+    return rejects
 
 
 def refuse_if_hopeless(partition: str, first: TypedRows, max_rejected: float) -> None:
@@ -83,14 +103,19 @@ class PartitionReader:
             raise DataError(f"{partition.name} has a column {clash[0]!r} already; rename the constant.")
         vectors = [name for name in spark_vectors.vectors_among(stored) if name not in stored]
         present = [*stored, *vectors, *self._constants]
-        wanted = [*reading.columns, *(field.column for field in reading.fields)]
+        wanted = [*reading.columns, *(name for field in reading.fields for name in field.source_columns)]
         self._names = match_columns(wanted, present, partition.name)
         self.is_empty = not stored
         for name in reading.columns:
             if name not in self._names and not self.is_empty:
                 hint = source.missing_column_hint(partition, name) or suggest(name, present)
                 raise MissingColumnError(f"{partition.name} has no column {name!r}. {hint}")
-        self._fields = [field for field in reading.fields if field.column in self._names]
+        # What `read` gives. An optional field is left out if the partition lacks a column for it.
+        self.fields = [each for each in reading.own_fields if self._names.keys() >= {*each.source_columns}]
+        wholes = [] if self.is_empty else [*filter(None, [reading.where]), *reading.derived_key]
+        parts = {part.name: part for each in (*wholes, *self.fields) for part in each.with_operands()}
+        self._fields = [each for each in parts.values() if not each.formula]  # those that the source holds
+        self._derived = [each for each in parts.values() if each.formula]
         self._exact = {column.name for column in self._schema if column.metadata == EXACT_DIGITS}
         self._class_ids = {column.name for column in self._schema if column.metadata == CLASS_IDS}
         units = match_columns(source.spec.units, present, partition.name)
@@ -121,7 +146,7 @@ class PartitionReader:
             kind = types.get(self._names[field.column], pa.string())
             if not arrays.is_text(kind):
                 with self._explained(field):
-                    _convert(pa.nulls(0, kind), field, Habits())
+                    convert(pa.nulls(0, kind), field, Habits())
 
     def read(self, piece: Any) -> Iterator[TypedRows]:
         """Yield the typed batches of one piece. Raise DataError if a whole column is unusable."""
@@ -134,11 +159,11 @@ class PartitionReader:
         batches = in_small_parts(
             self._source.read(self._partition, piece, stored), self._vectors.values(), images
         )
-        for batch in in_decodable_parts(batches, self._fields):
+        for batch in in_decodable_parts(batches, self.fields):
             yield self._type(batch, habits)
 
     def _type(self, batch: Batch, habits: Habits) -> TypedRows:
-        """Type one batch. A row with several faults is rejected once, for the first."""
+        """Type one batch, compute its derived columns, and apply `where`."""
         count = batch.rows.num_rows
         cells = _by_name(batch.rows)
         for name, value in self._constants.items():
@@ -152,7 +177,8 @@ class PartitionReader:
             with self._explained(field, batch):
                 inputs[field.name] = self._input(field, cells)
         inputs |= self._parse_plain_numbers(inputs, habits, batch)
-        typed, usable, rejects = {}, np.ones(count, bool), list(batch.rejects)
+        typed: dict[str, pa.Array] = {}
+        faults: dict[str, list[Fault]] = {}
         for field in self._fields:
             name = self._names[field.column]
             raw = cells.get(name, inputs[field.name])
@@ -160,16 +186,24 @@ class PartitionReader:
                 # Once, for both the tokens and the split hash.
                 inputs[field.name] = raw = cells[name] = arrays.plain(raw).dictionary_encode()
             with self._explained(field, batch):
-                typed[field.name], faults = _convert(inputs[field.name], field, self._habits_of(name, habits))
-            if (too_long := overlong.get(name)) is not None:
-                faults.insert(0, (too_long, _too_long()))
-            for faulty, reason in faults:
-                if (rows := np.flatnonzero(faulty & usable)).size:
-                    usable[rows] = False
-                    for row, value in zip(rows.tolist(), _spelt(raw, rows), strict=True):
-                        rejects.append(Reject(batch.place(row), reason, name, value))
-        splits = self._splits(cells, habits, count)
-        return TypedRows(pa.record_batch(typed), usable, splits, rejects, count + len(batch.rejects))
+                typed[field.name], found = convert(inputs[field.name], field, self._habits_of(name, habits))
+            if (long_rows := overlong.get(name)) is not None:
+                found.insert(0, (long_rows, too_long()))
+            faults[field.name] = [Fault(rows, reason, name, raw) for rows, reason in found]
+        for field in self._derived:
+            with self._explained(field, batch):
+                typed[field.name], faults[field.name] = _derive(field, typed, faults, habits, count)
+
+        reading, usable, rejects, filtered = self._reading, np.ones(count, bool), list(batch.rejects), 0
+        if reading.where:  # first, so that a row which is not wanted need not be readable
+            rejects += set_aside(faults[reading.where.name], usable, batch.place)
+            filtered = int((unwanted := usable & ~arrays.flags(typed[reading.where.name])).sum())
+            usable &= ~unwanted
+        for field in (*self.fields, *reading.derived_key):
+            rejects += set_aside(faults[field.name], usable, batch.place)
+        rows = pa.record_batch({field.name: typed[field.name] for field in self.fields})
+        splits, read = self._splits(cells, typed, habits, count), count + len(batch.rejects) - filtered
+        return TypedRows(rows, usable, splits, rejects, read, filtered)
 
     def _input(self, field: Field, cells: Mapping[str, pa.Array]) -> pa.Array:
         """Return the cells that a field is to parse. The split hash goes by the stored ones."""
@@ -177,7 +211,7 @@ class PartitionReader:
         if name in self._vectors:
             return spark_vectors.dense(cells, self._vectors[name])
         _check_cell_sizes(cells[name])
-        has_unit = name in self._units and field.kind in ("number", "integer")
+        has_unit = name in self._units and field.kind in ("number", "integer", "cells")
         return numbers.without_unit(cells[name], self._units[name]) if has_unit else cells[name]
 
     def _habits_of(self, column: str, habits: Habits) -> Habits:
@@ -213,13 +247,17 @@ class PartitionReader:
         parsed = {field: found for field, found in quick.items() if found is not None}
         return {field.name: pa.array(found) for field, found in parsed.items() if field.kind == "number"}
 
-    def _splits(self, cells: Mapping[str, pa.Array], habits: Habits, count: int) -> np.ndarray:
-        """Return each row's position in `SPLITS`."""
+    def _splits(
+        self, cells: Mapping[str, pa.Array], typed: Mapping[str, pa.Array], habits: Habits, count: int
+    ) -> np.ndarray:
+        """Return each row's position in `SPLITS`. A derived column counts only if `split.key` names it."""
         reading = self._reading
         if reading.split:
             return np.full(count, SPLITS.index(reading.split), np.int8)
         if reading.key:
-            cells = {f"key {n}": cells[self._names[name]] for n, name in enumerate(reading.key)}
+            derived = {field.column: typed[field.name] for field in reading.derived_key}
+            key = (derived[name] if name in derived else cells[self._names[name]] for name in reading.key)
+            cells = {f"key {n}": each for n, each in enumerate(key)}
         return assign_splits(cells, habits, reading.eval_share, reading.test_share)
 
     @contextmanager
@@ -231,6 +269,30 @@ class PartitionReader:
             place = f", {batch.place(error.row)}" if batch and error.row is not None else ""
             column = f"cannot use column {field.column!r}: " if field else ""
             raise DataError(f"{self._partition.name}{place}: {column}{error}.") from None
+
+
+def _derive(
+    field: Field, typed: Mapping[str, pa.Array], faults: Mapping[str, list[Fault]], habits: Habits, count: int
+) -> tuple[pa.Array, list[Fault]]:
+    """Compute and type a derived field. Its faults are its operands', and then its own."""
+    assert field.formula is not None
+    operands, found = {}, []
+    for operand in field.formula.operands:
+        name, unfit = operand.field.name, np.zeros(count, bool)
+        cells, misfits = formulas.as_operand(typed[name], operand)
+        for fault in (*faults[name], Fault(misfits, "does not fit", operand.field.column, typed[name])):
+            unfit |= fault.rows
+            use = "" if operand.field.formula else f", and {field.column!r} takes it as {operand.type}"
+            found += [] if operand.is_lenient else [replace(fault, reason=fault.reason + use)]
+        operands[operand.name] = cells.take(pa.array(np.arange(count), mask=unfit)) if unfit.any() else cells
+    cells, failed = formulas.compute(field.formula, operands, count)
+    shown = pa.StructArray.from_arrays(list(operands.values()), list(operands)) if operands else cells
+    found.append(Fault(failed, "cannot be computed", field.column, shown))
+    habits = replace(habits, hand_typed=False, missing=None, trim=None)
+    if field.kind == "number" and arrays.is_text(cells.type) and habits.decimal is None:
+        numbers.settle_decimal([(field.column, cells)], habits)
+    values, own = convert(cells, field, habits)
+    return values, found + [Fault(rows, reason, field.column, cells) for rows, reason in own]
 
 
 def _by_name(rows: pa.RecordBatch) -> dict[str, pa.Array]:
@@ -266,69 +328,3 @@ def _spelt(cells: pa.Array, rows: np.ndarray) -> list[str | None]:
     if pa.types.is_temporal(chosen.type):  # Python's own times end with the year 9999
         chosen = chosen.cast(pa.string())
     return [None if value is None else str(value)[:_REJECT_VALUE_CHARACTERS] for value in chosen.to_pylist()]
-
-
-def _too_long() -> str:
-    return f"is longer than the limit of {limits.LIST_LENGTH:,} values"
-
-
-def _convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:
-    """Type a column as `field` asks, whether its cells are single values or lists, and find its faults."""
-    if lists.stands_for_single_values(cells.type, field):
-        values, faults = _convert(arrays.first_values(cells), field, habits)
-        return values, [(arrays.lengths_of(cells) > 1, "holds several values, not one"), *faults]
-    if not (field.is_list or field.wrap):
-        values, faults = _convert_values(cells, field, habits)
-        if field.required:
-            faults.append((arrays.is_missing(values), "is missing"))
-        if field.name == "weight":
-            faults.append((values.to_numpy() < 0, "is negative"))
-        return values, faults
-
-    kind = arrays.plain(cells[:0]).type
-    if field.wrap and not arrays.is_list(kind) and not (field.is_list and arrays.is_text(kind)):
-        values, faults = _convert_values(cells, field, habits)
-        present = ~arrays.is_missing(values)
-        values, lengths, misshapen = values.filter(present), present.astype(np.int64), np.zeros_like(present)
-    else:
-        flat = lists.flatten(cells, field, habits)
-        # The commas of a list separate its values, so they are never decimal marks.
-        values, inner = _convert_values(flat.values, field, Habits(missing=habits.missing, trim=habits.trim))
-        if field.wrap and field.kind == "integer":
-            inner.append((arrays.is_missing(values), "is missing"))
-        lengths, misshapen = flat.lengths, flat.misshapen
-        faults = [(flat.unparsed, "is not a list such as [1, 2]")]
-        inner = [(bad, why) for bad, why in inner if bad.any()]
-        faults += [(arrays.sum_by_row(bad, lengths) > 0, f"holds a value that {why}") for bad, why in inner]
-    faults.append((lengths > limits.LIST_LENGTH, _too_long()))
-    if field.required:
-        faults.append((lengths == 0, "is missing, and the schema requires it"))
-    if field.size:
-        other_size = (lengths != field.size) & (lengths > 0)
-        faults.append((other_size, f"does not have the {field.size} values of its shape"))
-        faults.append((misshapen, f"has other axes than its shape, {list(field.shape)}; none are transposed"))
-    return arrays.nest(values, lengths), faults
-
-
-def _convert_values(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Faults]:
-    """Type single values with the parser for the field's kind, and find their faults."""
-    match field.kind:
-        case "number":
-            values, bad = numbers.to_numbers(cells, habits)
-            return pa.array(values), [(bad, "is not a finite number")]
-        case "integer":
-            whole, bad = numbers.to_integers(cells, habits)
-            return whole, [(bad, "is not a whole number")]
-        case "timestamp":
-            values, bad = to_seconds(cells, field, habits)
-            reason = f"is not a time in the format {field.format}" if field.format else "is not a time"
-            return pa.array(values), [(bad, reason)]
-        case "token":
-            return to_tokens(cells, habits, as_class=field.name == "label"), []
-        case "text":
-            text = to_text(cells, habits)
-            return text if field.raw else to_words(text), []
-        case "image":
-            return to_images(cells, field, habits)
-        case "keep":
-            return to_kept(cells, habits), []

@@ -8,7 +8,6 @@ import pyarrow as pa
 import tensorflow as tf
 
 from shardmill.limits import MIB
-from shardmill.reading.typed_rows import TypedRows
 from shardmill.serving.loaded_model import LoadedModel, in_calls, row_bytes_of
 
 # The model's outputs for one batch of scores.
@@ -17,16 +16,18 @@ _BATCH_BYTES = 16 * MIB
 _LISTED_CLASSES = 100
 
 
-def score_rows(model: LoadedModel, typed: TypedRows, kept: Collection[str]) -> Iterator[pa.RecordBatch]:
+def score_rows(
+    model: LoadedModel, typed: pa.RecordBatch, is_usable: np.ndarray, kept: Collection[str]
+) -> Iterator[pa.RecordBatch]:
     """Yield the rows' `kept` columns and their scores, in batches of a bounded size.
 
-    The rows must have been read with the model's `fields`. A rejected row keeps its place, with nulls. So
-    does a kept column that the rows lack, as new data may lack the label.
+    The rows must have been read with the model's `fields`. One that is not usable keeps its place, with
+    nulls. So does a kept column that the rows lack, as new data may lack the label.
     """
     classes = model.served.classes
     step = max(1, _BATCH_BYTES // row_bytes_of(model.serve.structured_outputs))
-    for start in range(0, max(1, typed.rows.num_rows), step):  # even no rows tell the columns' types
-        rows, usable = typed.rows.slice(start, step), typed.usable[start : start + step]
+    for start in range(0, max(1, typed.num_rows), step):  # even no rows tell the columns' types
+        rows, usable = typed.slice(start, step), is_usable[start : start + step]
         columns = {name: rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in kept}
         outputs = _outputs(model, rows.filter(usable))
         scores, metadata = {name: _as_cells(values) for name, values in outputs.items()}, None

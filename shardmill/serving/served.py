@@ -1,12 +1,13 @@
 """`Served`, the record of how an exported model is fed and what it predicts, and the names of its inputs."""
 
 import keyword
+import operator
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 
-from pydantic import BaseModel
+import pydantic
 
 from shardmill.errors import listing
 from shardmill.features.registry import feature_field
@@ -28,7 +29,7 @@ def signature_name(name: str) -> str:
     return name if name[0].isalpha() else f"arg_{name}"
 
 
-class Served(BaseModel):
+class Served(pydantic.BaseModel):
     """A model's `shardmill.json`. It is kept with the model, because the spec may change after publishing."""
 
     version: int = 1
@@ -38,6 +39,8 @@ class Served(BaseModel):
     label: LabelSpec
     classes: tuple[str, ...] = ()
     learner: str = "neural"  # the one that trained the model
+    # The fields that are derived or looked up, by name. For these, `features` and `label` give only the type.
+    computed: dict[str, Field] = pydantic.Field(default_factory=dict, exclude_if=operator.not_)
 
     def save(self, model: Path) -> None:
         """Write the record into a SavedModel's folder."""
@@ -57,10 +60,13 @@ class Served(BaseModel):
     def ingested_fields(self) -> dict[str, Field]:
         """Return how ingest read each input when the model was trained."""
         if self.raw_schema is None:
-            return {name: feature_field(name, options) for name, options in self.features.items()}
+            return {
+                name: self.computed.get(name, feature_field(name, each))
+                for name, each in self.features.items()
+            }
         from shardmill.reading.tfx_schema import input_fields  # only such a model needs TFX's protos
 
-        fields = input_fields(self.raw_schema)
+        fields = [self.computed.get(each.name, each) for each in input_fields(self.raw_schema)]
         return {field.column: field for field in fields if field.column in self.schema_inputs}
 
     def columns_among(self, ingested: Iterable[Field]) -> dict[str, str]:
@@ -73,14 +79,19 @@ class Served(BaseModel):
         wanted = {name: replace(field, name="") for name, field in self.ingested_fields().items()}
         return {name: names[field] for name, field in wanted.items() if field in names}
 
-    def other_question(self, label: LabelSpec, classes: Iterable[str]) -> str | None:
+    def other_question(
+        self, label: LabelSpec, classes: Iterable[str], computed: Mapping[str, Field] | None = None
+    ) -> str | None:
         """Return why this model does not predict `label` with these classes, or None if it does.
 
-        A multiclass label may gain or lose classes, as long as one of them stays.
+        A multiclass label may gain or lose classes, as long as one of them stays. `computed` has the label's
+        field if that is now derived or looked up.
         """
         own = self.label
         if own.column != label.column:
             return f"it predicts {own.column!r}, and the label is now {label.column!r}"
+        if _definition(self.computed.get("label")) != _definition((computed or {}).get("label")):
+            return f"the label {label.column!r} is now derived or looked up in another way"
         if own.task != label.task:
             return f"its task is {own.task}, and the task is now {label.task}"
         if own.above != label.above:
@@ -91,3 +102,11 @@ class Served(BaseModel):
         if now != self.classes and not (may_change and set(now) & set(self.classes)):
             return f"its classes are {listing(self.classes)}, and they are now {listing(now)}"
         return None
+
+
+def _definition(label: Field | None) -> list[str]:
+    """Return the expressions that make a label, without their layout. Which table holds it does not count."""
+    value = label.lookup.value if label and label.lookup else label
+    return (
+        ["".join(each.formula.sql.split()) for each in value.with_operands() if each.formula] if value else []
+    )

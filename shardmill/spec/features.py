@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self, get_a
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from shardmill import limits
-from shardmill.spec.base import Section, Text
+from shardmill.spec.base import Period, Section, Text
+from shardmill.spec.tables import AGGREGATE_OPTIONS, AggregateName, unless_set
 from shardmill.storage.objects.names import is_url
 
 Length = Annotated[int, Field(gt=0, le=limits.LIST_LENGTH)]
@@ -25,7 +26,10 @@ TypeAlone = BeforeValidator(_as_options)
 
 
 class FeatureSpec(Section):
-    """The options that every feature has. `column` is the source's name for it, where that differs."""
+    """The options that every feature has. `column` is the source's name for it, where that differs.
+
+    With `from`, the column is that table's. `aggregate` then sums up the table's rows of the last `over`.
+    """
 
     # What the cells hold, which settles the `checks.rules` that fit. With None, only `not_null` does.
     holds: ClassVar[Holds] = None
@@ -35,6 +39,9 @@ class FeatureSpec(Section):
     is_input: ClassVar[bool] = True
 
     column: Text | None = None
+    table: Text | None = unless_set("from")
+    aggregate: AggregateName | None = unless_set()  # type: ignore[valid-type]
+    over: Period | None = unless_set()
     if TYPE_CHECKING:  # as a field here, it would change the order of the keys in stored JSON
         type: str
 
@@ -43,12 +50,26 @@ class FeatureSpec(Section):
         if field := cls.model_fields.get("type"):
             OPTIONS[get_args(field.annotation)[0]] = cls
 
+    @model_validator(mode="after")
+    def _can_be_looked_up(self) -> Self:
+        if self.over and not self.aggregate:
+            raise ValueError("`over` needs an `aggregate`. To limit a plain lookup, give the table `within`")
+        if not self.aggregate:
+            return self
+        if not self.table:
+            raise ValueError("an `aggregate` needs `from`, the table whose rows it covers")
+        if self.type not in (types := AGGREGATE_OPTIONS[self.aggregate].feature_types):
+            raise ValueError(f"`aggregate: {self.aggregate}` needs the type {' or '.join(types)}")
+        if not getattr(self, "max_length", True):
+            raise ValueError(f"`aggregate: {self.aggregate}` needs `max_length`, the most values to take")
+        return self
+
 
 class Encodable(FeatureSpec):
     """The options of the types that a pretrained `encoder` can turn into a vector."""
 
     # Stored JSON leaves it out unless it is set, so that an earlier release can read a model without one.
-    encoder: Text | None = Field(default=None, exclude_if=lambda name: name is None)
+    encoder: Text | None = unless_set()
 
     @field_validator("encoder")
     @classmethod
@@ -150,6 +171,12 @@ class Image(Encodable):
     def _encoder_gets_colour(self) -> Self:
         if self.encoder and self.shape[2:] != [3]:
             raise ValueError("an `encoder` takes RGB, so write a `shape` such as [224, 224, 3]")
+        return self
+
+    @model_validator(mode="after")
+    def _is_the_rows_own(self) -> Self:
+        if self.table:
+            raise ValueError("an image cannot come `from` a table. Derive its file's path from the row")
         return self
 
 

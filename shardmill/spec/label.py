@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from shardmill.spec.base import Section, Text, Texts
+from shardmill.spec.tables import unless_set
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,8 @@ def metrics_of(task: str) -> tuple[Metric, ...]:
 class LabelSpec(Section):
     """The column to predict, the task, and the column that weighs each row.
 
-    `above` (a threshold) or `positive` (a list of values) makes a binary label out of any column.
+    `above` (a threshold) or `positive` (a list of values) makes a binary label out of any column. With
+    `from`, the column is that table's. The weight is always the row's own.
     """
 
     column: Text
@@ -67,6 +69,7 @@ class LabelSpec(Section):
     above: float | None = None
     positive: Annotated[Texts, Field(min_length=1)] | None = None
     weight: Text | None = None
+    table: Text | None = unless_set("from")
 
     @model_validator(mode="before")
     @classmethod

@@ -112,8 +112,8 @@ def _overridden(node: Any, steps: list[str], value: Any, key: str) -> Any:
     """
     if not steps:
         return value
-    step, rest = steps[0], steps[1:]
-    if isinstance(node, dict) and step == "0" and key.split(".")[: -len(steps)] in (["sources"], ["gate"]):
+    step, rest, above = steps[0], steps[1:], ["", *key.split(".")][-len(steps) - 1]
+    if isinstance(node, dict) and step == "0" and above in ("sources", "gate"):
         node = [node]  # a list of one may be written without its brackets
     if isinstance(node, list):
         if not step.isdecimal() or int(step) >= len(node):

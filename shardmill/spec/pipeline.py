@@ -15,6 +15,7 @@ from shardmill.spec.label import LabelSpec
 from shardmill.spec.runner import RunnerSpec
 from shardmill.spec.schedule import ScheduleSpec
 from shardmill.spec.sources import SourceSpec, SplitSpec
+from shardmill.spec.tables import TableSpec
 from shardmill.spec.training import LEARNER_OPTIONS, ModelSpec, TrainSpec, learner_of
 from shardmill.storage.files import StorePath, as_path
 from shardmill.storage.objects.names import check_url
@@ -89,6 +90,10 @@ class Spec(Section):
     name: Text
     store: str = ".shardmill"
     sources: Annotated[list[SourceSpec], OneOrMany, Field(min_length=1)]
+    derive: dict[Text, Text] = Field(default_factory=dict)
+    where: Text | None = None
+    time: Text | None = None
+    tables: dict[Text, TableSpec] = Field(default_factory=dict)
     split: SplitSpec = Field(default_factory=SplitSpec)
     label: LabelSpec | None = None
     features: dict[Text, Feature] = Field(default_factory=dict)
@@ -117,6 +122,12 @@ class Spec(Section):
     def folder(self) -> Path:
         """The folder that the spec's paths are relative to."""
         return self._folder
+
+    @property
+    def all_sources(self) -> dict[str, SourceSpec]:
+        """The sources of the rows and of the tables, by their dotted keys."""
+        lists = {"": self.sources, **{f"tables.{name}.": each.sources for name, each in self.tables.items()}}
+        return {f"{key}sources.{n}": one for key, each in lists.items() for n, one in enumerate(each)}
 
     @property
     def images(self) -> list[Image]:
@@ -215,17 +226,39 @@ class Spec(Section):
         if self.transform.preprocessing_fn:
             self.runner.check_can_fit_user_transform()
         for name, feature in inputs.items():
-            if self.label and (feature.column or name).casefold() == self.label.column.casefold():
+            is_beside_label = self.label and feature.table == self.label.table and not feature.aggregate
+            column = (feature.column or name).casefold()
+            if self.label and is_beside_label and column == self.label.column.casefold():
                 raise ValueError(f"features.{name} is the label column; remove it, or make it `keep`")
         return self
 
     @model_validator(mode="after")
     def _workers_see_the_data(self) -> Self:
         paths: dict[str, str | None] = {"store": self.store}
-        for place, source in enumerate(self.sources):
-            paths[f"sources.{place}.path"] = source.path
-            paths |= {f"sources.{place}.arrays.{name}": each for name, each in (source.arrays or {}).items()}
+        for key, source in self.all_sources.items():
+            paths[f"{key}.path"] = source.path
+            paths |= {f"{key}.arrays.{name}": each for name, each in (source.arrays or {}).items()}
         self.runner.check_can_reach(paths)
+        return self
+
+    @model_validator(mode="after")
+    def _tables_suit_their_uses(self) -> Self:
+        uses = {f"features.{name}": (each.table, each.aggregate) for name, each in self.features.items()}
+        for key, (name, aggregate) in (uses | {"label": (self.label and self.label.table, None)}).items():
+            if not name:
+                continue
+            if (table := self.tables.get(name)) is None:
+                hint = suggest(name, self.tables) if self.tables else "Add it under `tables`."
+                raise ValueError(f"{key}.from: there is no table {name!r}. {hint}")
+            if aggregate and not table.time:
+                raise ValueError(f"{key}: an `aggregate` needs a table with a `time`, and {name!r} has none")
+            if table.time and key == "label":
+                raise ValueError(f"label.from: needs a table without `time`, and {name!r} has one")
+            if table.time and not self.time:
+                raise ValueError(
+                    f"tables.{name} has a `time`, so the spec needs a top-level `time` too: the column that "
+                    "holds the moment at which each row's prediction is made"
+                )
         return self
 
     @model_validator(mode="after")

@@ -205,6 +205,7 @@ class Store:
         self.scratch = self.home / "scratch"  # a run's temporary files
         self.runs = self.home / "runs"  # the artifacts that each run used
         self.partitions = self.home / "partitions.json"  # what the last run ingested
+        self.lookups = self.home / "lookups.json"  # what the last run looked each partition up in
         self.fingerprints = self.home / "fingerprints.json"  # the hashes of the input files
         self.accepted = self.home / "accepted.json"  # the baseline that later builds are measured against
         self.lock = self.root / "locks" / "store"  # runs share it, and upkeep holds it alone

@@ -1,7 +1,7 @@
 """Typed records of what each stage stores in the `info` of its `artifact.json`."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -50,10 +50,33 @@ class Chunk(Record):
     string_bytes: int  # of the `keep` columns, whose size in a shard their type does not tell
     times: tuple[float, float] | None = None  # the earliest and the latest, where rows are placed in time
     partials: str | None = None  # the file of its statistics, which only train rows have
+    # For lookups. Of rows that look something up, their first and last `time`. Of a table's rows, the first
+    # moment after which any is visible, and their last `time`.
+    moments: tuple[float, float] | None = None
+
+
+class Matches(Record):
+    """How many rows were looked up in a table, and how many of them saw any row there."""
+
+    rows: int
+    matched: int
+    near_miss: tuple[str, str] | None = None  # a row's key and a table's that differ only in their spelling
+
+    @classmethod
+    def total(cls, parts: Sequence["Matches"]) -> "Matches":
+        """Add up the counts of several parts, and keep the first near miss."""
+        near_miss = next((each.near_miss for each in parts if each.near_miss), None)
+        rows, matched = sum(each.rows for each in parts), sum(each.matched for each in parts)
+        return cls(rows=rows, matched=matched, near_miss=near_miss)
+
+    @property
+    def share(self) -> float:
+        """The share of the rows that matched, which is 0 without any rows."""
+        return self.matched / max(self.rows, 1)
 
 
 class IngestInfo(Record):
-    """What one partition holds, once it is ingested or cut by time."""
+    """What one partition holds, once it is ingested, looked up or cut by time."""
 
     rows: RowCounts
     chunks: list[Chunk]
@@ -61,6 +84,8 @@ class IngestInfo(Record):
     labels: dict[str, dict[str, int]]  # the rows of each class, by split
     kept: dict[str, list[str]]  # the dtypes of each `keep` column, and the forms of each image
     profile: str | None
+    filtered: int = 0  # the rows that `where` left out, which `rows` does not count
+    matches: dict[str, Matches] = Field(default_factory=dict)  # by table
 
 
 class ReportedFinding(Record):

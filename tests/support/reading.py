@@ -68,7 +68,7 @@ def read(path, features, **options):
         for piece in pieces:
             for typed in reader.read(piece):
                 for name, values in typed.rows.filter(pa.array(typed.usable)).to_pydict().items():
-                    result.columns.setdefault(name, []).extend(map(_plain, values))
+                    result.columns.setdefault(name, []).extend(map(as_python, values))
                 result.splits += [SPLITS[split] for split in typed.splits[typed.usable]]
                 result.rejects += typed.rejects
                 result.read += typed.read
@@ -76,9 +76,9 @@ def read(path, features, **options):
     return result
 
 
-def _plain(value):
+def as_python(value):
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(as_python, value))
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
     return None if isinstance(value, float) and math.isnan(value) else value
