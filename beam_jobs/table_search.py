@@ -31,9 +31,11 @@ def searching(
                     for number, (lot, file) in enumerate(zip(side, sides[-1], strict=True)):
                         deals.append(DealTask(use, lot, number, is_table, group.buckets, file))
                 files = [scratch / f"{len(joins) + bucket}.found" for bucket in range(group.buckets)]
-                joins += [JoinTask(use, sides[0], sides[1], *each) for each in enumerate(files)]
-                for batch, number in enumerate(group.lots):
-                    found[number].append(Found(use, files, batch))
+                joins += [
+                    JoinTask(use, sides[0], sides[1], n, len(files), file) for n, file in enumerate(files)
+                ]
+                for place, number in enumerate(group.lots):
+                    found[number].append(Found(use, files, place, len(group.lots)))
         if deals:
             shared: list[object] = [table.use for table in tables]
             run_in_beam(spec, {"Deal": _deal}, deals, shared)

@@ -1,6 +1,6 @@
 """Usage: python run.py [SECTION...]
 
-Speed and memory:  training, peers, cached, memory, shapes, readers
+Speed and memory:  training, peers, cached, memory, shapes, readers, lookups[:ROWS]
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
                    clicks-memory[:ROWS]
 
@@ -12,6 +12,7 @@ SHARDMILL_BENCH_REUSE_PEERS=1. `adult` and `text` read their data from the folde
 import sys
 
 import cached
+import lookups
 import memory
 import peers
 import quality
@@ -30,6 +31,7 @@ SECTIONS = {
     "memory": memory.rows,
     "shapes": shapes.rows,
     "readers": readers.rows,
+    "lookups": lookups.rows,
     "quality": quality.rows,
     "flattery": quality.flattery_rows,
     "adult": quality_adult.rows,

@@ -16,10 +16,10 @@ def write_chunk(path: StorePath, rows: pa.RecordBatch, numbers: Collection[str])
         writer.write_batch(rows)
 
 
-def read_chunk(path: StorePath, batch: int = 0) -> pa.RecordBatch:
-    """Return the rows of a chunk, or one `batch` of an Arrow file that has several."""
+def read_chunk(path: StorePath) -> pa.RecordBatch:
+    """Return the rows of a chunk."""
     with open_arrow(path) as file:
-        return pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(batch)
+        return pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
 
 
 def _narrowed(column: pa.Array) -> pa.Array:

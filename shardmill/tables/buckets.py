@@ -4,7 +4,7 @@
 2. `join` has DuckDB look up one bucket of all lots.
 3. `with_found` gives one lot's rows their values from all buckets.
 
-Each file has one Arrow batch for each task of the next step, so a task reads only its own part.
+Each file has Arrow batches of its own for each task of the next step, so a task reads only its own part.
 """
 
 import itertools
@@ -26,7 +26,7 @@ from shardmill.reading.formulas import microseconds
 from shardmill.reading.typed_rows import Fault
 from shardmill.spec.tables import AGGREGATE_OPTIONS
 from shardmill.spellings import one_spelling
-from shardmill.storage.files import StorePath, atomically
+from shardmill.storage.files import StorePath, atomically, open_arrow
 from shardmill.tables import keys
 from shardmill.tables.aggregates import AGGREGATES, Covered
 from shardmill.tables.query import Query
@@ -37,7 +37,7 @@ _MATCHED = "@matched"
 _EPOCH_SHIFT = 2**56
 _LONGEST_REACH_SECONDS = 1e12
 _LOT_BITS = 40  # a row's position is its lot's number, followed by so many bits for its place in the lot
-_RESULT_ROWS = 65_536
+_RESULT_ROWS = 250_000
 
 
 @dataclass(frozen=True)
@@ -60,16 +60,18 @@ class JoinTask:
     rows: Sequence[StorePath]
     table: Sequence[StorePath]
     bucket: int
+    buckets: int
     target: StorePath
 
 
 @dataclass(frozen=True)
 class Found:
-    """Where one lot's values from one table are: in the batch of this number, in each of `files`."""
+    """Where one lot's values from one table are. The `files` hold those of so many `lots`."""
 
     use: TableUse
     files: Sequence[StorePath]
-    batch: int
+    lot: int
+    lots: int
 
 
 def deal(task: DealTask) -> None:
@@ -79,7 +81,9 @@ def deal(task: DealTask) -> None:
         rows = read_chunk(chunk.path)
         halves, missing = keys.hashed(rows, join.table_key if task.is_table else join.row_key)
         positions, first = np.arange(first, first + len(rows)), first + len(rows)
-        columns = {"position": positions, "key": keys.as_column(halves, missing)}
+        # DuckDB sorts a number much faster than text. Half of the hash picks the bucket, and the other half
+        # stands for the key there. Among ten million keys, the odds that any two are confused are 1 in 10^7.
+        columns = {"position": positions, "key": pa.array(halves[:, 1], mask=missing)}
         # Rows without a key are spread evenly. They find nothing, which for a count is still an answer.
         bucket = (np.where(missing, positions.view(np.uint64), halves[:, 0]) % task.buckets).astype(np.uint16)
         if task.is_table:
@@ -89,12 +93,8 @@ def deal(task: DealTask) -> None:
             columns["t"] = _instants(floats(rows[join.row_time.name]))
         parts.append(pa.record_batch(columns))
         buckets.append(bucket)
-    order = np.argsort(bucket := np.concatenate(buckets), kind="stable")
-    dealt, ends = (
-        pa.concat_batches(parts).take(order),
-        np.searchsorted(bucket[order], range(task.buckets + 1)),
-    )
-    _write(task.target, dealt.schema, (dealt[start:end] for start, end in itertools.pairwise(ends)))
+    dealt = pa.concat_batches(parts)
+    _write_sorted(task.target, dealt.schema, [(dealt, np.concatenate(buckets))], task.buckets)
 
 
 def _instants(seconds: np.ndarray) -> np.ndarray:
@@ -132,11 +132,15 @@ def _with_nulls(typed: pa.Array) -> pa.Array:
 
 
 def join(task: JoinTask, spill: Path) -> None:
-    """Write what the bucket's rows find, with one batch for each lot. DuckDB spills to the folder `spill`."""
-    use, counts = task.use, list[int]()
+    """Write what the bucket's rows find, sorted into their lots. DuckDB spills to the folder `spill`."""
+    use = task.use
     with sql.confined(spill) as connection:
         for name, files in (("rows", task.rows), ("events", task.table)):
-            connection.register("dealt", _stream(files, task.bucket, counts if name == "rows" else [], use))
+            batches = _read_own(files, task.bucket, task.buckets)
+            first = next(batches) if files else _no_events(use)
+            connection.register(
+                "dealt", pa.RecordBatchReader.from_batches(first.schema, itertools.chain([first], batches))
+            )
             connection.execute(f"CREATE TABLE {name} AS FROM dealt")
         query = Query(use.join, lambda text: connection.execute(text).fetchall()[0])
         columns = [
@@ -144,28 +148,15 @@ def join(task: JoinTask, spill: Path) -> None:
         ]
         columns.append(f"{query.has_match(_reach(use.reach))} AS {sql.quoted(_MATCHED)}")
         found = connection.sql(query.sql(columns)).to_arrow_reader(_RESULT_ROWS)
-        _write(task.target, found.schema, _cut(found, counts))
+        in_lots = ((rows, rows[0].to_numpy() >> _LOT_BITS) for rows in found)
+        _write_sorted(task.target, found.schema, in_lots, len(task.rows))
 
 
-def _stream(
-    files: Sequence[StorePath], bucket: int, counts: list[int], use: TableUse
-) -> pa.RecordBatchReader:
-    """Stream one bucket of the files, and note each batch's size in `counts`.
-
-    Without any file, this is an empty table with the columns that `use` reads.
-    """
-    if not files:
-        fields = use.reading.fields
-        nothing = pa.record_batch({each.name: convert(pa.nulls(0), each, Habits())[0] for each in fields})
-        ids = {"position": pa.nulls(0, pa.int64()), "key": pa.nulls(0, keys.KEY_TYPE)}
-        return pa.table(ids | _event_columns(nothing, use)).to_reader()
-
-    def batches() -> Iterator[pa.RecordBatch]:
-        for file in files:
-            counts.append((batch := read_chunk(file, bucket)).num_rows)
-            yield batch
-
-    return pa.RecordBatchReader.from_batches(read_chunk(files[0], bucket).schema, batches())
+def _no_events(use: TableUse) -> pa.RecordBatch:
+    """Return an empty table with the columns that `deal` would have written."""
+    typed = {each.name: convert(pa.nulls(0), each, Habits())[0] for each in use.reading.fields}
+    ids = {"position": pa.nulls(0, pa.int64()), "key": pa.nulls(0, pa.uint64())}
+    return pa.record_batch(ids | _event_columns(pa.record_batch(typed), use))
 
 
 def _reach(seconds: float | None) -> int | None:
@@ -179,22 +170,24 @@ def _expression(query: Query, use: TableUse, lookup: Lookup) -> str:
     return AGGREGATES[lookup.aggregate](query, Covered(value, _reach(lookup.reach), lookup.length))
 
 
-def _cut(reader: pa.RecordBatchReader, counts: Iterable[int]) -> Iterator[pa.RecordBatch]:
-    """Yield the reader's rows in batches of exactly these sizes."""
-    held = pa.RecordBatch.from_pylist([], reader.schema)
-    for count in counts:
-        parts = [held]
-        while sum(map(len, parts)) < count:
-            parts.append(reader.read_next_batch())
-        last = count - sum(map(len, parts[:-1]))
-        yield pa.concat_batches([*parts[:-1], parts[-1][:last]])
-        held = parts[-1][last:]
-
-
-def _write(path: StorePath, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> None:
+def _write_sorted(
+    path: StorePath, schema: pa.Schema, batches: Iterable[tuple[pa.RecordBatch, np.ndarray]], tasks: int
+) -> None:
+    """Write each batch as one for each of `tasks`, by its rows' task numbers. A higher number drops a row."""
     with atomically(path) as scratch, pa.ipc.new_file(scratch, schema) as writer:
-        for batch in batches:
-            writer.write_batch(batch)
+        for rows, numbers in batches:
+            order = np.argsort(numbers.astype(np.min_scalar_type(tasks)), kind="stable")
+            in_order, ends = rows.take(order), np.searchsorted(numbers[order], range(tasks + 1))
+            for start, end in itertools.pairwise(ends):
+                writer.write_batch(in_order[start:end])
+
+
+def _read_own(files: Iterable[StorePath], task: int, tasks: int) -> Iterator[pa.RecordBatch]:
+    """Yield one task's batches of the files that `_write_sorted` has written."""
+    for path in files:
+        with open_arrow(path) as file:
+            reader = pa.ipc.open_file(file)
+            yield from map(reader.get_batch, range(task, reader.num_record_batches, tasks))
 
 
 @dataclass(frozen=True)
@@ -211,7 +204,7 @@ def with_found(lot: Lot, found: Sequence[Found], readings: Iterable[Reading]) ->
     """Yield each chunk of the lot with what its rows have found. `readings` has one for each chunk."""
     tables = []
     for each in found:
-        values = pa.concat_batches([read_chunk(file, each.batch) for file in each.files])
+        values = pa.concat_batches(list(_read_own(each.files, each.lot, each.lots)))
         order = np.empty(len(values), np.int64)
         order[values["position"].to_numpy() & (2**_LOT_BITS - 1)] = np.arange(len(values))
         tables.append((values, order))

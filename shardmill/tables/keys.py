@@ -15,8 +15,6 @@ from shardmill.reading.fields import Field
 from shardmill.spellings import one_spelling
 from shardmill.tables.reach import ChunkFile
 
-# DuckDB sorts a number faster than text. This type holds 126 bits of a hash, so no two keys will share one.
-KEY_TYPE = pa.decimal128(38)
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # The search for a near miss compares so many unmatched rows with so many of the table's.
 _UNMATCHED_ROWS, _COMPARED_ROWS = 200, 200_000
@@ -33,14 +31,7 @@ def hashed(rows: pa.RecordBatch, key: Sequence[Field]) -> tuple[np.ndarray, np.n
         digests = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, spellings)), np.uint64).reshape(-1, 2)
         halves = halves * _ODD + digests.take(tokens.indices.to_numpy(), axis=0)
         missing |= is_missing(tokens)
-    halves[:, 1] >>= np.uint64(2)
     return halves, missing
-
-
-def as_column(halves: np.ndarray, missing: np.ndarray) -> pa.Array:
-    """Return hashed keys as a column of `KEY_TYPE`, with null for the missing ones."""
-    valid = pa.array(~missing).buffers()[1]
-    return pa.Array.from_buffers(KEY_TYPE, len(halves), [valid, pa.py_buffer(halves)])
 
 
 def spelt(rows: pa.RecordBatch, key: Sequence[Field]) -> list[str]:
@@ -52,19 +43,20 @@ def spelt(rows: pa.RecordBatch, key: Sequence[Field]) -> list[str]:
 def repeated_key(table: Sequence[ChunkFile], key: Sequence[Field], spill: Path) -> tuple[str, int] | None:
     """Return the key that most of a table's rows have, with their number, or None if no key repeats."""
 
-    def with_hashes() -> Iterator[tuple[pa.RecordBatch, pa.Array]]:
-        return ((rows, as_column(*hashed(rows, key))) for rows in (read_chunk(each.path) for each in table))
+    def with_hashes() -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        for rows in (read_chunk(each.path) for each in table):
+            halves, missing = hashed(rows, key)
+            yield rows.filter(~missing), halves[~missing]
 
-    batches = (pa.record_batch({"key": hashes}) for _, hashes in with_hashes())
+    schema = pa.schema(dict.fromkeys(["high", "low"], pa.uint64()))
+    batches = (pa.record_batch(list(halves.T), schema) for _, halves in with_hashes())
     with sql.confined(spill) as connection:
-        connection.register("keys", pa.RecordBatchReader.from_batches(pa.schema({"key": KEY_TYPE}), batches))
-        query = (
-            "SELECT count(key) AS rows, key FROM keys GROUP BY key HAVING rows > 1 ORDER BY ALL DESC LIMIT 1"
-        )
-        if not (found := connection.sql(query).fetchall()):
+        connection.register("keys", pa.RecordBatchReader.from_batches(schema, batches))
+        query = "SELECT count(*) AS rows, high, low FROM keys GROUP BY ALL HAVING rows > 1 ORDER BY ALL DESC"
+        if not (found := connection.sql(f"{query} LIMIT 1").fetchall()):
             return None
-    ((count, commonest),) = found
-    having = (rows.filter(pc.equal(hashes, pa.scalar(commonest, KEY_TYPE))) for rows, hashes in with_hashes())
+    count, commonest = found[0][0], np.array(found[0][1:], np.uint64)
+    having = (rows.filter((halves == commonest).all(axis=1)) for rows, halves in with_hashes())
     return next(spelt(rows[:1], key)[0] for rows in having if rows.num_rows), count
 
 

@@ -18,6 +18,8 @@ from shardmill.reading.fields import Join
 
 _SO_FAR = "RANGE UNBOUNDED PRECEDING"
 _FROM_HERE = "RANGE BETWEEN CURRENT ROW AND UNBOUNDED FOLLOWING"
+_BEFORE = "< rows.t"
+_AS_SEEN = "SELECT *, seen AS t FROM {}"
 
 
 class Query:
@@ -29,18 +31,18 @@ class Query:
     def __init__(self, join: Join, ask: Callable[[str], tuple[Any, ...]]) -> None:
         self.ask, self._is_timed, self._has_late_rows = ask, bool(join.time), bool(join.known)
         self._named: dict[str, str] = {}  # each subquery's name, by its text
-        self._ledgers: dict[tuple[str, str], tuple[str, dict[str, str]]] = {}
+        self._ledgers: dict[str, tuple[str, dict[str, str]]] = {}  # by their entries
         self._joins: dict[str, str] = {}  # each join's alias, by its text with `{it}` for that
 
     def sql(self, columns: list[str]) -> str:
-        """Return the query that selects each row's position and then `columns`, in the order of the rows."""
+        """Return the query that selects each row's position and then `columns`, in no particular order."""
         named = [f"{name} AS ({text})" for text, name in self._named.items()]
-        for (entries, _), (name, running) in self._ledgers.items():
+        for entries, (name, running) in self._ledgers.items():
             listed = "".join(f", {text} AS {column}" for text, column in running.items())
             named.append(f"{name} AS (SELECT key, t{listed} FROM ({entries}))")
         joins = " ".join(text.format(it=alias) for text, alias in self._joins.items())
         start = f"WITH {', '.join(named)} " if named else ""
-        return f"{start}SELECT rows.position, {', '.join(columns)} FROM rows {joins} ORDER BY rows.position"
+        return f"{start}SELECT rows.position, {', '.join(columns)} FROM rows {joins}"
 
     @property
     def ranked(self) -> str:
@@ -48,35 +50,33 @@ class Query:
         text = "SELECT *, row_number() OVER (ORDER BY time, seen, position) AS rank FROM events"
         return self._named.setdefault(text, "ranked")
 
-    def running(self, aggregate: str, entries: str, earlier: int = 0) -> str:
+    def running(self, aggregate: str, entries: str) -> str:
         """Return an aggregate of the key's `entries` that lie before the row's time, or NULL if none does.
 
-        `entries` is a query with the columns `key` and `t`. The row's time is first moved back by `earlier`.
+        `entries` is a query with the columns `key` and `t`.
         """
         ledger, column = self._in_ledger(entries, "key", aggregate, _SO_FAR)
-        return f"{self._read(ledger, f'< rows.t - {earlier}')}.{column}"
+        return f"{self._read(ledger, _BEFORE)}.{column}"
 
     def visible(self, aggregate: str, events: str = "events") -> str:
         """Return an aggregate of all the events that are visible to the row, however old."""
-        return self.running(aggregate, f"SELECT *, seen AS t FROM {events}")
+        return self.running(aggregate, _AS_SEEN.format(events))
 
     def total(self, aggregate: str, reach: int | None) -> str:
-        """Return a count or an exact sum over the reach: of what is visible, less what has grown too old."""
-        arrived = f"coalesce({self.visible(aggregate)}, 0)"
+        """Return a count or an exact sum over the reach."""
         if reach is None:
-            return arrived
-        if self._has_late_rows:
-            expired = self.running(aggregate, f"SELECT *, greatest(seen, time + {reach}) AS t FROM events")
-        else:
-            expired = self.running(aggregate, "SELECT *, seen AS t FROM events", earlier=reach)
-        return f"({arrived} - coalesce({expired}, 0))"
+            return f"coalesce({self.visible(aggregate)}, 0)"
+        if not self._has_late_rows:
+            return "(coalesce({}, 0) + coalesce({}, 0))".format(*self._halves(aggregate, reach))
+        too_old = self.running(aggregate, f"SELECT *, greatest(seen, time + {reach}) AS t FROM events")
+        return f"(coalesce({self.visible(aggregate)}, 0) - coalesce({too_old}, 0))"
 
     def latest_time(self, value: str | None, reach: int | None) -> str:
         """Return the time of the latest visible event within the reach that has a `value`, or NULL."""
         if value or self._has_late_rows:
             time = self.visible(f"max(IF({value or 'time'} IS NULL, NULL, time))")
         else:
-            time = self.running("", "SELECT *, seen AS t FROM events")
+            time = self.visible("")
         return f"IF({is_recent(time, reach)}, {time}, NULL)"
 
     def latest(self, value: str, reach: int | None) -> str:
@@ -93,28 +93,33 @@ class Query:
         return f"{found} IS NOT NULL"
 
     def extreme(self, function: str, of_two: str, value: str, reach: int | None) -> str:
-        """Return the `min` or `max` of a value over the reach. `of_two` is `least` or `greatest`.
-
-        An old event cannot be subtracted from these. So time is cut into blocks, such that each event becomes
-        visible in one block and grows too old in the next. A row then needs only its own block: the events
-        that have appeared there by now, and those that will leave there later.
-        """
-        aggregate = f"{function}({value})"
+        """Return the `min` or `max` of a value over the reach. `of_two` is `least` or `greatest`."""
         if reach is None:
-            return self.visible(aggregate)
+            return self.visible(f"{function}({value})")
         if self._has_late_rows:
             return self._extreme_of_late_rows(function, of_two, value, reach)
-        entries, block, sides = "SELECT *, time AS t FROM events", f"key, t // {reach}", []
-        for frame, test, back in ((_SO_FAR, "< rows.t", 0), (_FROM_HERE, f">= rows.t - {reach}", 1)):
-            ledger, column = self._in_ledger(entries, block, aggregate, frame)
+        return f"{of_two}({', '.join(self._halves(f'{function}({value})', reach))})"
+
+    def _halves(self, aggregate: str, reach: int) -> list[str]:
+        """Return an aggregate of each of the two parts of the row's reach, or NULL for a part without events.
+
+        Time is cut into blocks as long as the reach. A row then covers the start of its own block, and the
+        end of the block before.
+        """
+        halves = []
+        for frame, test, back in ((_SO_FAR, _BEFORE, 0), (_FROM_HERE, f">= rows.t - {reach}", 1)):
+            ledger, column = self._in_ledger(
+                _AS_SEEN.format("events"), f"key, t // {reach}", aggregate, frame
+            )
             entry = self._read(ledger, test)
-            sides.append(f"IF({entry}.t // {reach} = rows.t // {reach} - {back}, {entry}.{column}, NULL)")
-        return f"{of_two}({', '.join(sides)})"
+            halves.append(f"IF({entry}.t // {reach} = rows.t // {reach} - {back}, {entry}.{column}, NULL)")
+        return halves
 
     def _extreme_of_late_rows(self, function: str, of_two: str, value: str, reach: int) -> str:
-        """Do the same where an event may be visible so briefly that it needs a smaller size of block.
+        """Work by blocks as `_halves` does, where an event may appear late and so be visible only briefly.
 
-        That size is the highest bit in which its two ends differ. A row looks at each size that its key has.
+        Each event gets a size of block such that it appears in one block and grows too old in the next: the
+        reach, or else the highest bit in which those two times differ. A row looks at each size of its key.
         """
         size = (
             f"IF(seen // {reach} < gone // {reach}, {reach}, 1::BIGINT << length(bin(xor(seen, gone))) - 1)"
@@ -141,7 +146,7 @@ class Query:
 
     def _in_ledger(self, entries: str, partition: str, aggregate: str, frame: str) -> tuple[str, str]:
         """Have a ledger hold a running aggregate, and return their names. Without one, the column is `t`."""
-        name, running = self._ledgers.setdefault((entries, partition), (f"ledger{len(self._ledgers)}", {}))
+        name, running = self._ledgers.setdefault(entries, (f"ledger{len(self._ledgers)}", {}))
         text = f"{aggregate} OVER (PARTITION BY {partition} ORDER BY t {frame})"
         return name, running.setdefault(text, f"running{len(running)}") if aggregate else "t"
 
