@@ -13,7 +13,7 @@ setup: .venv/.installed
 	touch $@
 
 demo: setup
-	$(BIN)/python examples/flights/prepare.py
+	$(BIN)/python examples/flights/unpack.py
 	$(BIN)/shardmill run examples/flights/pipeline.yaml $(ARGS)
 
 # The light install for training on JAX. It is kept apart because TensorFlow imports JAX wherever it finds it.

@@ -2,7 +2,7 @@
 
 Speed and memory:  training, peers, cached, memory, shapes, readers, lookups[:ROWS]
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
-                   clicks-memory[:ROWS]
+                   clicks-memory[:ROWS], flights
 
 Prints one table. Every ratio is of figures taken in this run, so leave the machine otherwise idle. To train
 only our models again, and take the quality sections' peers from the last run, set
@@ -18,6 +18,7 @@ import peers
 import quality
 import quality_adult
 import quality_clicks
+import quality_flights
 import quality_text
 import readers
 import shapes
@@ -35,6 +36,7 @@ SECTIONS = {
     "quality": quality.rows,
     "flattery": quality.flattery_rows,
     "adult": quality_adult.rows,
+    "flights": quality_flights.rows,
     "text": quality_text.rows,
     "clicks": quality_clicks.auc_rows,
     "clicks-memory": quality_clicks.memory_rows,

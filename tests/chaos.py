@@ -21,7 +21,16 @@ import psutil
 
 from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, write_part
 
-STAGES = ["ingest", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
+# The lookups are a part of ingest, and get kills of their own.
+STAGES = ["ingest", "lookup", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
+WITH_TABLES = """  size: {type: number, from: cities}
+  usual: {type: number, from: sales, column: price, aggregate: mean, over: 1h}
+derive: {sold: &time "to_timestamp(price * 600)"}
+time: sold
+tables:
+  cities: {sources: {path: cities.csv}, key: city}
+  sales: {sources: {path: data/*.csv}, derive: {sold: *time}, key: city, time: sold}
+train: {checkpoint_every: 10, epochs: 3"""
 
 
 def result_of(done):
@@ -39,9 +48,8 @@ def check_published(project):
     # TensorFlow Serving takes the highest number, whatever the pointer says.
     for folder in {pointed, max(home.glob("models/[0-9]*"), key=lambda path: int(path.name))}:
         model = tf.saved_model.load(str(folder))
-        answer = model.signatures["serving_default"](
-            price=tf.constant([1.0], tf.float64), city=tf.constant(["Lima"])
-        )
+        numbers = dict.fromkeys(["price", "size", "usual"], tf.constant([1.0], tf.float64))
+        answer = model.signatures["serving_default"](city=tf.constant(["Lima"]), **numbers)
         assert answer["prediction"].numpy().tolist() == [b"yes"]
 
 
@@ -81,7 +89,8 @@ def kill_during(stage, delay, victim, project, env):
 def chaos(folder, env, kills, first=1):
     """Yields a line for each kill that was survived."""
     # Yesterday's run has published a model, and today there is more data.
-    base = make_project(folder / "base", spec=SPEC.replace("epochs: 2", "epochs: 3, checkpoint_every: 10"))
+    base = make_project(folder / "base", spec=SPEC.replace("train: {epochs: 2", WITH_TABLES))
+    (base / "cities.csv").write_text("city,size\nOslo,0.7\nLima,10\n")
     result_of(run_spec(base, env=env))
     for part in range(2, 8):
         write_part(base / f"data/part-{part:02}.csv", part, rows=2000)
@@ -94,7 +103,7 @@ def chaos(folder, env, kills, first=1):
     expected = result_of(run_spec(clean, env=env))
 
     for number in range(first, kills + 1):
-        rng, stage = random.Random(number), STAGES[(2 * number + 1) % len(STAGES)]
+        rng, stage = random.Random(number), STAGES[(5 * number + 4) % len(STAGES)]
         # Squared, because a stage's work comes first, and the next one's imports after it.
         delay, victim = rng.random() ** 2 * lengths[stage], rng.choice(["run", "worker"])
         project = Path(shutil.copytree(base, folder / "victim"))

@@ -3,14 +3,28 @@
 import argparse
 import csv
 import shutil
+import zipfile
+from collections import defaultdict
 from pathlib import Path
 
-import prepare
+import unpack
 
 import shardmill
 
 HERE = Path(__file__).parent
 METRES_A_MILE = 1609.344
+
+
+def write_months(folder: Path) -> None:
+    with zipfile.ZipFile(unpack.PACKED / "flights.csv.zip") as zipped:
+        header, *lines = zipped.read("flights.csv").splitlines(keepends=True)
+    month = header.split(b",").index(b"month")
+    by_month = defaultdict(list)
+    for line in lines:
+        by_month[int(line.split(b",")[month])].append(line)
+    folder.mkdir(exist_ok=True)
+    for number, rows in by_month.items():
+        (folder / f"2013-{number:02}.csv").write_bytes(b"".join([header, *rows]))
 
 
 def copy_in_metres(source: Path, target: Path) -> None:
@@ -43,7 +57,7 @@ def main() -> None:
     )
     options = parser.parse_args()
 
-    prepare.main(HERE / "data")
+    write_months(HERE / "data")
     arrived = HERE / "data/arrived"
     arrived.mkdir(exist_ok=True)
     table = ["| Night | Outcome | Partitions sharded | AUC | Live model's AUC |", "|---|---|---|---|---|"]

@@ -21,10 +21,10 @@ from tests.cluster.local_cluster import ROOT, wait_for
 from tests.cluster.spark_cluster import SparkCluster
 from tests.support.building import Build, build
 from tests.support.commands import shardmill as command
+from tests.support.flights import MONTHLY_SPEC, example_in, write_months
 from tests.support.source_files import FEATURES, OTHER_WRITERS, TABLE
 from tests.support.waiting import listening
 
-FLIGHTS = ROOT / "examples" / "flights"
 ENGINE = os.environ.get("SHARDMILL_TEST_ENGINE", "flink")
 CLUSTER = {"flink": FlinkCluster, "spark": SparkCluster}[ENGINE]
 
@@ -55,8 +55,8 @@ def cluster(tmp_path_factory, private):
 
 @pytest.fixture(scope="module")
 def flights(shared):
-    runpy.run_path(str(FLIGHTS / "prepare.py"))["main"](shared / "flights")
-    spec = parse_yaml((FLIGHTS / "pipeline.yaml").read_bytes(), "flights")
+    write_months(shared / "flights")
+    spec = parse_yaml(MONTHLY_SPEC, "flights")
     return spec | {"sources": [{"path": str(shared / "flights" / "*.csv")}]}
 
 
@@ -115,6 +115,14 @@ def test_workers_read_the_other_formats(cluster, shared, private):
     there = build(private, spec | {"store": str(shared / "formats"), "runner": cluster.runner})
     assert there.summary["rows"]["train"] == len(TABLE) * len(sources)
     assert contents(there.summary) == contents(build(private, spec | {"store": "formats"}).summary)
+
+
+def test_workers_derive_columns_and_look_rows_up(cluster, shared, private):
+    spec = example_in(shared / "tables")
+    there = build(private, spec | {"store": str(shared / "looked-up"), "runner": cluster.runner})
+    here = build(private, spec | {"store": "looked-up"})
+    assert there.summary["tables"] == here.summary["tables"] and here.summary["tables"]["weather"]["matched"] > 0.99
+    assert contents(there.summary) == contents(here.summary)
 
 
 HOOK = """

@@ -21,10 +21,10 @@ from shardmill.store.artifacts import Store
 from shardmill.store.records import Record
 from tests.support import ROOT, s3_server
 from tests.support.building import build, status
+from tests.support.flights import MONTHLY_SPEC, write_months
 from tests.support.commands import run_spec, shardmill, write_part
 from tests.support.nights import night
 
-FLIGHTS = ROOT / "examples" / "flights"
 SPEC = {
     "label": {"column": "bought", "task": "binary"},
     "features": {"price": "number", "city": "category"},
@@ -219,9 +219,9 @@ def test_init_keeps_the_url(shop, tmp_path):
 
 
 def test_flights_run_on_s3_and_are_cached_from_another_folder(s3, server, tmp_path):
-    runpy.run_path(str(FLIGHTS / "prepare.py"))["main"](tmp_path / "data")
+    write_months(tmp_path / "data")
     url = s3.upload(tmp_path / "data", s3.new_folder())
-    spec = (FLIGHTS / "pipeline.yaml").read_text().replace("data/*.csv", f"{url}/*.csv")
+    spec = MONTHLY_SPEC.replace("data/*.csv", f"{url}/*.csv")
     for name in ("here", "there"):
         (tmp_path / name).mkdir()
         (tmp_path / name / "pipeline.yaml").write_text(f"{spec}store: {url}/store\n")

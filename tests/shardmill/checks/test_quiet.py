@@ -11,6 +11,7 @@ import pytest
 from shardmill.checks.drift import drift_since
 from shardmill.spec.load import parse_yaml
 from tests.support import ROOT
+from tests.support.flights import MONTHLY_SPEC, write_months
 from tests.support.checking import Nights, kinds
 
 # A profile covers all splits, so one split tests the same, without hashing and writing each column twice.
@@ -131,13 +132,13 @@ def test_further_files_of_clicks(tmp_path):
 @pytest.fixture(scope="module")
 def months(tmp_path_factory):
     folder = tmp_path_factory.mktemp("flights")
-    runpy.run_path(str(ROOT / "examples/flights/prepare.py"))["main"](folder)
+    write_months(folder)
     return sorted(folder.iterdir())
 
 
 def test_a_year_of_flights_passes_and_a_spoilt_month_does_not(tmp_path, months):
     """Columns are judged one by one, so the example's features are covered as a part of these."""
-    example = parse_yaml((ROOT / "examples/flights/pipeline.yaml").read_text(), "example")
+    example = parse_yaml(MONTHLY_SPEC, "example")
     features = example["features"] | {"year": "number", "tailnum": "category"}
     features |= dict.fromkeys(("dep_time", "dep_delay", "arr_time", "air_time", "minute"), "number")
     features |= {f"plain_{name}": {"type": "number", "column": name} for name in ("month", "day", "hour")}
