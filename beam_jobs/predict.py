@@ -21,7 +21,7 @@ from shardmill.serving.loaded_model import LoadedModel
 from shardmill.serving.scoring import score_rows
 from shardmill.sources.base import Partition, Reject, too_many_rejected
 from shardmill.spec.pipeline import Spec
-from shardmill.storage.files import atomically, require_local
+from shardmill.storage.files import atomically
 from shardmill.tables.buckets import Found, with_found
 from shardmill.tables.reach import ChunkFile, Lot, in_lots, moments_of
 from shardmill.wording import plural
@@ -118,7 +118,7 @@ def _score_lot(task: PredictTask, work: tuple[Lot, list[Found]]) -> list[_Scores
             why = f"the looked-up {unfit[0].column!r} {unfit[0].reason}"
             text = f"{plural(len(unfit), 'row')} cannot be scored: {why}."
             progress.emit(progress.Note(text, warning=True))
-        scores += _score(task, looked_up.rows, usable, require_local(chunk.path))
+        scores += _score(task, looked_up.rows, usable, Path(str(chunk.path)))
     return scores
 
 

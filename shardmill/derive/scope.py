@@ -247,7 +247,7 @@ def _uses_of_doubles(formula: Formula) -> int:
     plan = json.loads(sql.for_expressions().execute(query, [formulas.select(formula)]).fetchall()[0][0])
     calls = (node for node in nodes_in(plan) if node.get("expression_class") == "BOUND_FUNCTION")
     own = sum(
-        argument["return_type"]["id"] == "DOUBLE"
+        argument.get("return_type", {}).get("id") == "DOUBLE"  # a constant names no type
         for call in calls
         if call["return_type"]["id"] == "VARCHAR" or call["qname"]["path"][-1] in ("//", "divide")
         for argument in call["children"]

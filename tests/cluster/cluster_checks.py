@@ -2,7 +2,6 @@
 
 import json
 import os
-import runpy
 import tempfile
 import threading
 from pathlib import Path
@@ -17,7 +16,7 @@ from shardmill._flows.workers.worker import Worker, timed_out
 from shardmill.errors import DataError, ShardmillError, SpecError, TransientError
 from shardmill.spec.load import make_spec, parse_yaml
 from tests.cluster.flink_cluster import FlinkCluster
-from tests.cluster.local_cluster import ROOT, wait_for
+from tests.cluster.local_cluster import wait_for
 from tests.cluster.spark_cluster import SparkCluster
 from tests.support.building import Build, build
 from tests.support.commands import shardmill as command
@@ -121,7 +120,10 @@ def test_workers_derive_columns_and_look_rows_up(cluster, shared, private):
     spec = example_in(shared / "tables")
     there = build(private, spec | {"store": str(shared / "looked-up"), "runner": cluster.runner})
     here = build(private, spec | {"store": "looked-up"})
-    assert there.summary["tables"] == here.summary["tables"] and here.summary["tables"]["weather"]["matched"] > 0.99
+    assert (
+        there.summary["tables"] == here.summary["tables"]
+        and here.summary["tables"]["weather"]["matched"] > 0.99
+    )
     assert contents(there.summary) == contents(here.summary)
 
 

@@ -24,8 +24,8 @@ def rows_of(run):
     for split in SPLITS:
         for path in chunks_of(run.ingested, split):
             for row in read_chunk(path).to_pylist():
-                values = {name: as_python(value) for name, value in row.items()}
-                found[int(values.pop("id"))] = values | {"split": split}
+                number = int(row.pop("id"))
+                found[number] = {name: as_python(value) for name, value in row.items()} | {"split": split}
     return dict(sorted(found.items()))
 
 

@@ -1,7 +1,6 @@
 """A store on S3, through every stage and command."""
 
 import json
-import runpy
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -21,8 +20,8 @@ from shardmill.store.artifacts import Store
 from shardmill.store.records import Record
 from tests.support import ROOT, s3_server
 from tests.support.building import build, status
-from tests.support.flights import MONTHLY_SPEC, write_months
 from tests.support.commands import run_spec, shardmill, write_part
+from tests.support.flights import MONTHLY_SPEC, write_months
 from tests.support.nights import night
 
 SPEC = {

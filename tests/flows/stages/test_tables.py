@@ -39,7 +39,14 @@ SPEC = {
         "town": {"type": "keep", "from": "users"},
         "page": {"type": "category", "from": "visits"},
         "dwell": {"type": "number", "from": "visits", "aggregate": "mean", "over": "1d"},
-        "pages": {"type": "category_list", "from": "visits", "column": "page", "aggregate": "list", "max_length": 3, "over": "1d"},
+        "pages": {
+            "type": "category_list",
+            "from": "visits",
+            "column": "page",
+            "aggregate": "list",
+            "max_length": 3,
+            "over": "1d",
+        },
     },
     "model": {"type": "linear"},
     "train": {"epochs": 1},
@@ -54,7 +61,14 @@ def write_day(folder, day, users=range(40)):
         return {"user": rng.choice(users)}, f"2024-05-{day:02} {2 + n % 22:02}:{n % 60:02}"
 
     orders = [
-        {"id": 1000 * day + n, **user, "placed": time, "total": rng.integers(90), "items": 1 + n % 3, "returned": n % 2}
+        {
+            "id": 1000 * day + n,
+            **user,
+            "placed": time,
+            "total": rng.integers(90),
+            "items": 1 + n % 3,
+            "returned": n % 2,
+        }
         for n in range(150)
         for user, time in [common(n)]
     ]
@@ -108,7 +122,7 @@ def test_only_the_days_that_can_see_a_change_are_looked_up_again(tmp_path):
     assert reasons(tmp_path) == ["1 new file in tables.visits, for the rows that can see it"]
     run, days = looked_up(tmp_path)
     assert days == [2, 3] and run.results["ingest"].counts == {"partitions_ran": 2, "partitions_cached": 3}
-    assert "2 looked up; matched users 9" in run.results["ingest"].detail
+    assert "2 looked up; matched users 89.3%" in run.results["ingest"].detail
     assert shards_of(run) == shards_of(build(tmp_path, SPEC | {"store": "fresh"})) != []
 
     longer = SPEC | {"features": SPEC["features"] | {"dwell": SPEC["features"]["dwell"] | {"over": "2d"}}}
@@ -182,7 +196,10 @@ def test_a_repeated_key_or_a_bad_table_is_refused_before_the_rows_are_read(tmp_p
         saved(tmp_path, "number,age,town\n" + users, "users.csv")
         with pytest.raises(DataError, match=said):
             build(tmp_path, SPEC)
-    assert not list(tmp_path.glob(".shardmill/lookup/*")) and len(list(tmp_path.glob(".shardmill/ingest/*"))) == 3
+    assert (
+        not list(tmp_path.glob(".shardmill/lookup/*"))
+        and len(list(tmp_path.glob(".shardmill/ingest/*"))) == 3
+    )
 
 
 @pytest.mark.parametrize(
@@ -195,7 +212,11 @@ def test_a_repeated_key_or_a_bad_table_is_refused_before_the_rows_are_read(tmp_p
         ("tables.visits.where", "dwel > 0", "tables.visits.where: .* Did you mean 'dwell'"),
         ("tables.visits.sources.0.path", "nowhere.csv", "tables.visits.sources: .*nowhere"),
         ("tables.users.within", "1d", "tables.users: `within` needs `time`"),
-        ("derive.asked", "placed AT TIME ZONE 'UTC'", "tables.visits.time: 'seen' has no time zone, and the rows'"),
+        (
+            "derive.asked",
+            "placed AT TIME ZONE 'UTC'",
+            "tables.visits.time: 'seen' has no time zone, and the rows'",
+        ),
         ("time", None, "the spec needs a top-level `time`"),
         ("features.age.column", "aeg", "features.age: tables.users has no column 'aeg'"),
         ("features.age.from", "user", "features.age.from: there is no table 'user'. Did you mean 'users'"),
@@ -214,12 +235,22 @@ def test_a_mistake_is_refused_by_its_key_before_any_job(tmp_path, key, value, sa
 
 
 def test_the_rows_own_history_may_hold_labels_that_were_known_in_time(tmp_path):
-    saved(tmp_path, "id,user,t,y\n1,a,2024-01-01 10:00,1\n2,a,2024-01-01 12:00,0\n3,a,2024-01-02 12:00,1\n", "rows.csv")
+    saved(
+        tmp_path,
+        "id,user,t,y\n1,a,2024-01-01 10:00,1\n2,a,2024-01-01 12:00,0\n3,a,2024-01-02 12:00,1\n",
+        "rows.csv",
+    )
     past = {"sources": {"path": "rows.csv"}, "key": "user", "time": "t"}
     features = {"rate": {"type": "number", "from": "past", "column": "y", "aggregate": "mean"}}
     keys = {"label": {"column": "y", "task": "binary"}, "derive": {"later": "t + INTERVAL 1 HOUR"}}
-    assert column(ingested(tmp_path, features, time="t", tables={"past": past}, **keys), "rate") == [None, 1, 0.5]
-    with pytest.raises(SpecError, match="features.rate is computed from the label 'y'. A row is visible to itself"):
+    assert column(ingested(tmp_path, features, time="t", tables={"past": past}, **keys), "rate") == [
+        None,
+        1,
+        0.5,
+    ]
+    with pytest.raises(
+        SpecError, match="features.rate is computed from the label 'y'. A row is visible to itself"
+    ):
         ingested(tmp_path, features, time="later", tables={"past": past}, **keys)
     past |= {"derive": {"settled": "t + INTERVAL 5 HOUR"}, "known": "settled"}
     run = ingested(tmp_path, features, time="later", tables={"past": past}, **keys)
@@ -233,7 +264,10 @@ def test_the_label_and_every_kind_of_value_may_come_from_a_table(tmp_path):
     features = {"note": "text", "tags": "number_list", "born": "timestamp"}
     features = {name: {"type": kind, "from": "facts"} for name, kind in features.items()}
     features["born"]["format"] = "%d/%m/%Y"
-    keys = {"tables": {"facts": {"sources": {"path": "facts.csv"}, "key": "id", "where": "open"}}, "split": {"eval": 0}}
+    keys = {
+        "tables": {"facts": {"sources": {"path": "facts.csv"}, "key": "id", "where": "open"}},
+        "split": {"eval": 0},
+    }
     run = ingested(tmp_path, features, label={"column": "y", "from": "facts", "task": "binary"}, **keys)
     assert rows_of(run) == {
         1: {"label": "true", "note": ["big", "dog"], "tags": [1, 2], "born": 1704153600, "split": "train"},
@@ -247,7 +281,9 @@ def test_a_table_without_rows_matches_nothing_and_says_so(tmp_path):
     saved(tmp_path, "user,seen,page,dwell\n", "visits/01.csv")
     run = build(tmp_path, SPEC, until="validate")
     assert set(column(run, "dwell")) == {None} and not any(column(run, "pages"))
-    assert findings(run) == [("warn", "orders/01.csv: 0% of 150 rows match tables.visits. Check its `key` and `time`.")]
+    assert findings(run) == [
+        ("warn", "orders/01.csv: 0% of 150 rows match tables.visits. Check its `key` and `time`.")
+    ]
 
 
 @pytest.mark.training
@@ -258,13 +294,16 @@ def test_predict_and_the_gate_compute_what_training_did(tmp_path, monkeypatch):
 
     def spying(model, rows, usable, kept):
         for row in rows.filter(usable).to_pylist():
-            given[int(row.pop("id"))] = {name: as_python(value) for name, value in row.items()}
+            number = int(row.pop("id"))
+            given[number] = {name: as_python(value) for name, value in row.items()}
         return score_rows(model, rows, usable, kept)
 
     monkeypatch.setattr(predict_job, "score_rows", spying)
     prediction.predict(first.spec, str(tmp_path / "orders"), tmp_path / "scores.parquet")
     unscored = ("label", "split")
-    assert given == {key: {n: v for n, v in row.items() if n not in unscored} for key, row in rows_of(first).items()}
+    assert given == {
+        key: {n: v for n, v in row.items() if n not in unscored} for key, row in rows_of(first).items()
+    }
 
     # The tables count as they are now, and a row without its time keeps its place.
     saved(tmp_path, "user,seen,page,dwell\n1,2024-06-01 10:00,new,4\n", "visits/new.csv")
@@ -277,15 +316,22 @@ def test_predict_and_the_gate_compute_what_training_did(tmp_path, monkeypatch):
 
     # The live model gets its own features, although the spec derives another and has lost a table.
     features = {name: SPEC["features"][name] for name in ("each", "age")}
-    changed = {"derive": {"each": "total * items"}, "time": None, "tables": {"users": SPEC["tables"]["users"]}}
+    changed = {
+        "derive": {"each": "total * items"},
+        "time": None,
+        "tables": {"users": SPEC["tables"]["users"]},
+    }
     second = build(tmp_path, SPEC | changed | {"features": features}, until="publish")
-    assert second.summary["published_metrics"]["loss"] == pytest.approx(first.summary["metrics"]["loss"], rel=1e-5)
+    assert second.summary["published_metrics"]["loss"] == pytest.approx(
+        first.summary["metrics"]["loss"], rel=1e-5
+    )
 
 
 @pytest.mark.server
 def test_a_table_may_be_in_postgresql_and_its_password_reaches_no_file(tmp_path, database):
     database.execute(
-        "CREATE TABLE users AS SELECT n AS number, 20.5::numeric + n AS age, 't' AS town FROM generate_series(0, 39) n"
+        "CREATE TABLE users AS SELECT n AS number, 20.5::numeric + n AS age, 't' AS town "
+        "FROM generate_series(0, 39) n"
     )
     users = {"sources": {"database": database.url, "table": "users"}, "key": {"user": "number"}}
     users["derive"] = {"age": "age * 2"}

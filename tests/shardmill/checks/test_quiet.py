@@ -11,8 +11,8 @@ import pytest
 from shardmill.checks.drift import drift_since
 from shardmill.spec.load import parse_yaml
 from tests.support import ROOT
-from tests.support.flights import MONTHLY_SPEC, write_months
 from tests.support.checking import Nights, kinds
+from tests.support.flights import MONTHLY_SPEC, write_months
 
 # A profile covers all splits, so one split tests the same, without hashing and writing each column twice.
 ONE_SPLIT = {"eval": 0}

@@ -101,9 +101,15 @@ def test_dates_in_doubt_are_refused_with_the_way_out(tmp_path):
 
 def test_where_leaves_rows_out_before_they_are_read(tmp_path):
     saved(tmp_path, "id,size,price\n1,5,1\n2,0,junk\n3,,2\n4,7,3\n5,big,4\n", "rows.csv")
-    run = ingested(tmp_path, {"price": "number"}, where="twice > 0", derive={"twice": "2 * size"}, checks=LENIENT)
+    run = ingested(
+        tmp_path, {"price": "number"}, where="twice > 0", derive={"twice": "2 * size"}, checks=LENIENT
+    )
     assert list(rows_of(run)) == [1, 4]
-    assert (run.summary["rows_filtered"], run.summary["rows"]["rejected"], run.summary["rows"]["read"]) == (2, 1, 3)
+    assert (run.summary["rows_filtered"], run.summary["rows"]["rejected"], run.summary["rows"]["read"]) == (
+        2,
+        1,
+        3,
+    )
     with pytest.raises(DataError, match="`where` leaves out all 5 rows"):
         build(tmp_path, {"sources": {"path": "rows.csv"}, "features": {"id": "number"}, "where": "id > 9"})
 
@@ -137,7 +143,10 @@ def test_deriving_moves_no_row_to_another_split_unless_the_key_is_derived(tmp_pa
         ("avg(price)", "use `tables` with an `aggregate`"),
         ("lag(price) OVER ()", "use `tables` with an `aggregate`"),
         ("COLUMNS(*)", "must name each column"),
-        *((each, "another run would give other values") for each in ("random()", "now()", "age(day)", "current_date")),
+        *(
+            (each, "another run would give other values")
+            for each in ("random()", "now()", "age(day)", "current_date")
+        ),
         ('"at" - day', "mixes a time that has a zone with one that has none"),
     ],
 )
@@ -157,7 +166,8 @@ def test_expressions_run_where_no_file_can_be_read(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("label", "feature"), [("price", "price / area"), ("dear", "dear::INT"), ("dear", "price + 1"), ("ratio", "area / price")]
+    ("label", "feature"),
+    [("price", "price / area"), ("dear", "dear::INT"), ("dear", "price + 1"), ("ratio", "area / price")],
 )
 def test_a_feature_that_is_made_from_the_label_is_refused(tmp_path, label, feature):
     saved(tmp_path, ROWS, "rows.csv")
