@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from shardmill import progress
 from shardmill.arrays import flags
+from shardmill.checks.findings import percent
 from shardmill.errors import DataError
 from shardmill.reading.chunks import read_chunk, write_chunk
 from shardmill.reading.jobs import PredictTask
@@ -22,6 +23,7 @@ from shardmill.serving.scoring import score_rows
 from shardmill.sources.base import Partition, Reject, too_many_rejected
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import atomically
+from shardmill.store.records import Matches
 from shardmill.tables.buckets import Found, with_found
 from shardmill.tables.reach import ChunkFile, Lot, in_lots, moments_of
 from shardmill.wording import plural
@@ -55,6 +57,14 @@ class _Piece:
     first_reject: Reject | None
 
 
+@dataclass(frozen=True)
+class _ScoredLot:
+    """The scratch files that hold one lot's scores, and how its usable rows fared in each table."""
+
+    scores: list[_Scores]
+    matches: list[list[Matches]]  # by chunk, and then by table
+
+
 def predict(spec: Spec, task: PredictTask) -> None:
     """Write the kept columns and the model's outputs for each row to `task.output`.
 
@@ -76,7 +86,8 @@ def predict(spec: Spec, task: PredictTask) -> None:
             with searching(spec, lots := in_lots(waiting), task.tables) as found:
                 score = functools.partial(_score_lot, small)
                 parts = map_in_beam(spec, "PredictFound", score, list(zip(lots, found, strict=True)))
-            scores = [each for part in parts for each in part]
+            scores = [each for part in parts for each in part.scores]
+            _report_matches(task, parts)
         schema = _common_schema([each.schema for each in scores])
         with atomically(task.output) as partial, pq.ParquetWriter(partial, schema) as writer:
             for each in scores:
@@ -109,17 +120,29 @@ def _read_piece(
     return _Piece(partition.name, scores, waiting, rejects, read, rejected, first)
 
 
-def _score_lot(task: PredictTask, work: tuple[Lot, list[Found]]) -> list[_Scores]:
+def _score_lot(task: PredictTask, work: tuple[Lot, list[Found]]) -> _ScoredLot:
     """Score a lot of rows that have been looked up."""
-    (lot, found), scores = work, []
+    (lot, found), scored = work, _ScoredLot([], [])
     for chunk, looked_up in zip(lot, with_found(lot, found, [task.reading] * len(lot)), strict=True):
         usable = flags(looked_up.own[_USABLE])
         if unfit := set_aside(looked_up.faults, usable, str):
             why = f"the looked-up {unfit[0].column!r} {unfit[0].reason}"
             text = f"{plural(len(unfit), 'row')} cannot be scored: {why}."
             progress.emit(progress.Note(text, warning=True))
-        scores += _score(task, looked_up.rows, usable, Path(str(chunk.path)))
-    return scores
+        scored.scores.extend(_score(task, looked_up.rows, usable, Path(str(chunk.path))))
+        rows = int(usable.sum())
+        scored.matches.append(
+            [Matches(rows=rows, matched=int(each[usable].sum())) for each in looked_up.matched]
+        )
+    return scored
+
+
+def _report_matches(task: PredictTask, lots: list[_ScoredLot]) -> None:
+    """Say what share of the rows matched each table, as a warning where none did."""
+    for place, table in enumerate(task.tables):
+        total = Matches.total([chunk[place] for lot in lots for chunk in lot.matches])
+        text = f"{percent(total.share)} of the rows match tables.{table.use.join.table}."
+        progress.emit(progress.Note(text, warning=not total.matched))
 
 
 def _score(task: PredictTask, rows: pa.RecordBatch, usable: np.ndarray, beside: Path) -> list[_Scores]:

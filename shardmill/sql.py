@@ -50,9 +50,12 @@ def confined(spill_folder: Path | None = None) -> Any:
 
 
 def for_expressions() -> Any:
-    """Return this thread's `confined` connection, opening it on first use."""
+    """Return this thread's `confined` connection, on which a division by zero gives NULL."""
     if not hasattr(_local, "confined"):
         _local.confined = confined()
+        # DuckDB's own 0 / 0 is NaN, which it takes to be greater than any number.
+        for sign in ("/", "//", "%"):
+            _local.confined.execute(f'CREATE MACRO "{sign}"(a, b) AS system.main."{sign}"(a, nullif(b, 0))')
     return _local.confined
 
 

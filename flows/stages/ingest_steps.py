@@ -41,6 +41,8 @@ def table_steps(
 
     Raise DataError if a table has too many rows that cannot be read, or a key that repeats.
     """
+    if not plans:
+        return []
     reading = reading_step(context, [task for plan in plans for task in plan.tasks])
     reading.explain = explain
     yield reading

@@ -1,7 +1,7 @@
 """Choose SQL types for a source's columns, from the values in its first rows."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -37,10 +37,11 @@ class Guess:
     types: tuple[str, ...]
     may_get_fractions: bool = False  # its numbers are whole so far, and nothing says that they must be
     has_values: bool = True
+    is_text: bool = False  # the source holds it as text, which another type would spell anew
 
 
 _NO_VALUES = Guess(
-    ("BIGINT", "TIMESTAMP", "TIMESTAMPTZ", "VARCHAR"), may_get_fractions=True, has_values=False
+    ("BIGINT", "TIMESTAMP", "TIMESTAMPTZ", "VARCHAR"), may_get_fractions=True, has_values=False, is_text=True
 )
 
 
@@ -102,7 +103,8 @@ def _guess(cells: pa.Array, habits: Habits, time_format: str | None) -> Guess:
     cells, kind, types = cells.drop_null(), cells.type, pa.types
     if arrays.is_text(kind) or arrays.is_bytes(kind):
         try:
-            return _guess_of_text(habits.as_quantities(decoded(cells)).drop_null(), time_format)
+            text = habits.as_quantities(decoded(cells)).drop_null()
+            return replace(_guess_of_text(text, time_format), is_text=True)
         except Unreadable:
             return Guess(("BLOB",))
     if types.is_floating(kind) or types.is_decimal(kind):

@@ -1,20 +1,17 @@
 """Give expressions their types, and refuse those that cannot work, before any partition is ingested."""
 
 import itertools
-import json
+import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
-from functools import lru_cache
 
-import pyarrow as pa
-
-from shardmill import sql
+from shardmill.derive import plans
 from shardmill.derive.definitions import (
     NOT_REPEATABLE,
     OF_OTHER_ROWS,
     Definitions,
     Expression,
-    nodes_in,
     plain_words,
 )
 from shardmill.derive.sample import Guess, Sample
@@ -32,6 +29,7 @@ _CAST_TO = {
     **dict.fromkeys(["VARCHAR", "TEXT", "STRING"], "VARCHAR"),
     **dict.fromkeys(["DOUBLE", "FLOAT", "FLOAT4", "FLOAT8", "REAL", "DECIMAL", "NUMERIC"], "DOUBLE"),
 }
+_SPELT_KINDS = ("token", "text", "keep", "image")
 _MOST_TRIES = 200  # of types for one expression's columns
 _ADVICE = {
     "volatile": f"this {NOT_REPEATABLE}",
@@ -60,7 +58,7 @@ class Scope:
             for name, each in features.items()
             if isinstance(each, Timestamp)
         }
-        self._typed: dict[Expression, tuple[Formula, str]] = {}
+        self._typed: dict[tuple[Expression, bool], tuple[Formula, str]] = {}
 
     def check(self) -> None:
         """Raise SpecError if any expression cannot work, even one that nothing uses."""
@@ -93,11 +91,11 @@ class Scope:
         """Return the field with its formula, if its column is derived. `key` is its place in the spec."""
         if not (expression := self.definitions.find(field.column)):
             return field
-        formula, sql_type = self._with_types(expression)
+        formula, sql_type = self._with_types(expression, as_text=field.kind in _SPELT_KINDS)
         if sql_type == "INTERVAL" and field.kind != "cells":
             formula = replace(formula, sql=f"epoch({formula.sql}\n)")
         try:
-            convert(no_values(formula), field, Habits())
+            convert(plans.no_values(formula), field, Habits())
         except Unreadable as error:
             raise SpecError(f"{key}: cannot use {expression.key}: {error}.") from None
         return replace(field, formula=formula)
@@ -114,6 +112,12 @@ class Scope:
         if expression := self.definitions.find(column):
             return self._with_types(expression)[1]
         return guess.types[0] if (guess := self._guess(column)).has_values else None
+
+    def holds_fractions(self, column: str) -> bool:
+        """Tell whether the column has fractions, which are not text in the source."""
+        if expression := self.definitions.find(column):
+            return self._with_types(expression, as_text=True)[1] == "DOUBLE"
+        return (guess := self._guess(column)).types[0] == "DOUBLE" and not guess.is_text
 
     def time(self, column: str, key: str) -> tuple[Field, bool | None]:
         """Return the field that reads a column as times, and whether they have a zone, if that is known."""
@@ -138,23 +142,54 @@ class Scope:
         stamp = self._stamps.get(plain_name(column))
         return stamp.format if stamp and not self.definitions.find(column) else None
 
-    def _with_types(self, expression: Expression) -> tuple[Formula, str]:
-        """Return the expression with the likeliest types with which it works, and the type of its result."""
-        if expression not in self._typed:
-            guesses, first_fault = self._guesses(expression), None
-            for types in itertools.islice(_choices(guesses), _MOST_TRIES):
-                try:
-                    self._formula(expression, types)
-                except _Unfit as fault:
-                    first_fault = first_fault or fault
-                else:
-                    self._typed[expression] = self._formula(
-                        expression, self._widened(expression, types, guesses)
-                    )
-                    break
+    def _with_types(self, expression: Expression, as_text: bool = False) -> tuple[Formula, str]:
+        """Return the expression with the types that suit it best, and the type of its result.
+
+        `as_text` says that the result will be spelt, as a category or a key is.
+        """
+        if (expression, as_text) not in self._typed:
+            guesses = self._guesses(expression)
+            types = self._likeliest_types(expression, guesses)
+            types = self._least_lossy(expression, types, guesses, as_text)
+            types = self._widened(expression, types, guesses, as_text)
+            self._typed[expression, as_text] = self._formula(expression, types)
+        return self._typed[expression, as_text]
+
+    def _likeliest_types(self, expression: Expression, guesses: Mapping[str, Guess]) -> dict[str, str]:
+        """Return the first types with which the expression works, or raise SpecError."""
+        first_fault = None
+        for types in itertools.islice(_choices(guesses), _MOST_TRIES):
+            try:
+                self._formula(expression, types)
+            except _Unfit as fault:
+                first_fault = first_fault or fault
             else:
-                raise SpecError(str(first_fault))
-        return self._typed[expression]
+                return types
+        raise SpecError(str(first_fault))
+
+    def _least_lossy(
+        self, expression: Expression, types: dict[str, str], guesses: Mapping[str, Guess], as_text: bool
+    ) -> dict[str, str]:
+        """Leave as text what is only used as text, and read as numbers the codes that are put in order.
+
+        Otherwise `zip || '-'` would drop a later leading zero, and '95' would be greater than '100'.
+        """
+
+        def loss(types: Mapping[str, str]) -> tuple[float, int]:
+            try:
+                formula, result = self._formula(expression, types)
+            except _Unfit:
+                return math.inf, 0
+            is_spelt = as_text and not result.startswith("VARCHAR")
+            return plans.orderings_of_text(formula), plans.spellings(formula) + is_spelt
+
+        cast = {column for part in expression.with_parts() for column in part.casts}
+        free = {column: each.types for column, each in guesses.items() if each.is_text and column not in cast}
+        for sql_type in ("BIGINT", "VARCHAR"):
+            movable = [column for column, choices in free.items() if sql_type in choices]
+            for columns in (movable, *([each] for each in movable)):
+                types = min(types, types | dict.fromkeys(columns, sql_type), key=loss)
+        return types
 
     def _guesses(self, expression: Expression) -> dict[str, Guess]:
         """Return the types to try for each source column. A cast on a column says what to try first."""
@@ -169,17 +204,18 @@ class Scope:
         return guesses
 
     def _widened(
-        self, expression: Expression, types: dict[str, str], guesses: Mapping[str, Guess]
+        self, expression: Expression, types: dict[str, str], guesses: Mapping[str, Guess], as_text: bool
     ) -> dict[str, str]:
         """Take whole numbers as DOUBLE where that changes nothing, so that a later 2.5 is not rejected."""
+
+        def uses(types: Mapping[str, str]) -> int:
+            formula, result = self._formula(expression, types)
+            return plans.uses_of_doubles(formula) + (as_text and result.startswith("DOUBLE"))
+
         for column, guess in guesses.items():
             if types[column] == "BIGINT" and guess.may_get_fractions:
-                try:
-                    formula, _ = self._formula(expression, wider := {**types, column: "DOUBLE"})
-                except _Unfit:
-                    continue
-                if _uses_of_doubles(formula) <= _uses_of_doubles(self._formula(expression, types)[0]):
-                    types = wider
+                with suppress(_Unfit):
+                    types = min(types | {column: "DOUBLE"}, types, key=uses)
         return types
 
     def _formula(self, expression: Expression, types: Mapping[str, str]) -> tuple[Formula, str]:
@@ -198,7 +234,7 @@ class Scope:
             operands.append(Operand(name, sql_type, field, is_lenient))
         formula = Formula(expression.sql, tuple(operands))
         try:
-            result = _result_type(formula)
+            result = plans.result_type(formula)
         except duckdb.Error as error:
             words = plain_words(error)
             if advice := next((advice for phrase, advice in _ADVICE.items() if phrase in words), None):
@@ -216,40 +252,3 @@ def _choices(guesses: Mapping[str, Guess]) -> Iterator[dict[str, str]]:
         for columns in itertools.combinations(doubtful, count):
             for others in itertools.product(*(guesses[column].types[1:] for column in columns)):
                 yield likeliest | dict(zip(columns, others, strict=True))
-
-
-def no_values(formula: Formula) -> pa.Array:
-    """Return an empty column of the formula's type."""
-    return (
-        sql.for_expressions()
-        .sql(formulas.select(formula))
-        .limit(0)
-        .to_arrow_table()[0]
-        .combine_chunks()
-        .flatten()
-    )
-
-
-@lru_cache(1024)
-def _result_type(formula: Formula) -> str:
-    """Return the formula's SQL type. Raise DuckDB's error if it does not bind, or a constant does not fit."""
-    connection, query = sql.for_expressions(), formulas.select(formula)
-    relation = connection.sql(query)
-    if relation.to_arrow_table()[0].null_count:
-        connection.execute(query.replace("TRY", "", 1))  # to raise the error that TRY has hidden
-    return str(relation.types[0].child).replace("TIMESTAMP WITH TIME ZONE", "TIMESTAMPTZ")
-
-
-@lru_cache(1024)
-def _uses_of_doubles(formula: Formula) -> int:
-    """Count the places where a DOUBLE acts otherwise than a whole number: in `//`, and when it is spelt."""
-    query = "SELECT json_serialize_plan(?::VARCHAR, optimize := false)"
-    plan = json.loads(sql.for_expressions().execute(query, [formulas.select(formula)]).fetchall()[0][0])
-    calls = (node for node in nodes_in(plan) if node.get("expression_class") == "BOUND_FUNCTION")
-    own = sum(
-        argument.get("return_type", {}).get("id") == "DOUBLE"  # a constant names no type
-        for call in calls
-        if call["return_type"]["id"] == "VARCHAR" or call["qname"]["path"][-1] in ("//", "divide")
-        for argument in call["children"]
-    )
-    return own + sum(_uses_of_doubles(each.field.formula) for each in formula.operands if each.field.formula)

@@ -16,6 +16,10 @@ MISSING_QUANTITY = (*MISSING, "None", "none", "NaT", "-")
 _PADDING = " \t\u00a0"
 _PADDED_BYTES = r"^(?:[ \t]|\xc2\xa0)+|(?:[ \t]|\xc2\xa0)+$"
 
+# In place of a decimal mark, these have each cell read by its own. One that fits both, as `1,234` and `1.234`
+# do, is a fault, except that `LIKELY_POINT` takes the second as programs mean it.
+EITHER_MARK, LIKELY_POINT = "either mark", "likely point"
+
 # Reasons to reject rows: which cells have the fault, and a phrase for it, such as "is missing".
 Faults = list[tuple[np.ndarray, str]]
 

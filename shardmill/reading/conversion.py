@@ -5,7 +5,7 @@ import pyarrow as pa
 
 from shardmill import arrays, limits
 from shardmill.reading import lists, numbers
-from shardmill.reading.cells import Faults, Habits
+from shardmill.reading.cells import EITHER_MARK, LIKELY_POINT, Faults, Habits
 from shardmill.reading.fields import Field
 from shardmill.reading.images import to_images
 from shardmill.reading.text import to_text, to_words
@@ -63,7 +63,8 @@ def _convert_values(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.A
     match field.kind:
         case "number":
             values, bad = numbers.to_numbers(cells, habits)
-            return pa.array(values), [(bad, "is not a finite number")]
+            doubt = ", or leaves its decimal mark in doubt" * (habits.decimal in (EITHER_MARK, LIKELY_POINT))
+            return pa.array(values), [(bad, f"is not a finite number{doubt}")]
         case "integer":
             whole, bad = numbers.to_integers(cells, habits)
             return whole, [(bad, "is not a whole number")]

@@ -77,7 +77,7 @@ def select(formula: Formula, origin: str | None = None) -> str:
 def compute(formula: Formula, operands: Mapping[str, pa.Array], count: int) -> tuple[pa.Array, np.ndarray]:
     """Return the formula's value for each of `count` rows, and the rows for which DuckDB has an error.
 
-    A number that is not finite, as after a division by zero, becomes missing.
+    A number that is not finite becomes missing.
     """
     import duckdb
 

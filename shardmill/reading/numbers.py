@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from shardmill.arrays import distinct, flags, floats, is_text, matches, plain
 from shardmill.errors import shown
-from shardmill.reading.cells import Habits, Unreadable, decoded
+from shardmill.reading.cells import EITHER_MARK, LIKELY_POINT, Habits, Unreadable, decoded
 
 PER_SECOND = {"s": 1, "ms": 1e3, "us": 1e6, "ns": 1e9}
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -38,7 +38,7 @@ def without_unit(cells: pa.Array, unit: str) -> pa.Array:
 
 def quick_numbers(text: pa.Array, habits: Habits) -> np.ndarray | None:
     """Return the numbers if every cell is missing or spelt as a program would spell it, and else None."""
-    if habits.decimal == ",":
+    if habits.decimal in (",", EITHER_MARK):
         return None
     if habits.missing is None and (values := _cast(text)) is not None:
         return values
@@ -98,6 +98,17 @@ def spelt_numbers(text: pa.Array, mark: str) -> np.ndarray:
     return values
 
 
+def _with_mark(text: pa.Array, mark: str) -> np.ndarray:
+    """Parse numbers with one decimal mark, or else each with its own."""
+    if mark not in (EITHER_MARK, LIKELY_POINT):
+        return spelt_numbers(text, mark)
+    point, comma = spelt_numbers(text, "."), spelt_numbers(text, ",")
+    doubtful = np.abs(point - comma) > 0
+    if mark == LIKELY_POINT:
+        doubtful &= flags(pc.match_substring(text, ","))
+    return np.where(doubtful, np.nan, np.where(np.isnan(point), comma, point))
+
+
 def to_numbers(cells: pa.Array, habits: Habits) -> tuple[np.ndarray, np.ndarray]:
     """Return cells as float64 with NaN for missing, and which of them are not usable numbers.
 
@@ -112,7 +123,7 @@ def to_numbers(cells: pa.Array, habits: Habits) -> tuple[np.ndarray, np.ndarray]
         text = habits.as_quantities(spellings)
         if (wide := matches(text, _FULL_WIDTH)).any():
             text = pc.replace_with_mask(text, wide, pc.utf8_normalize(text.filter(wide), "NFKC"))
-        values = spelt_numbers(text, habits.decimal or ".")
+        values = _with_mark(text, habits.decimal or ".")
         bad = (np.isnan(values) & flags(text.is_valid())) | _out_of_range(values)
         return values[positions], bad[positions]
     if types.is_duration(kind):

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from shardmill import arrays, limits
 from shardmill.errors import DataError, SpecError, suggest
 from shardmill.reading import formulas, numbers, spark_vectors
-from shardmill.reading.cells import Habits, Unreadable, decoded
+from shardmill.reading.cells import EITHER_MARK, LIKELY_POINT, Habits, Unreadable, decoded
 from shardmill.reading.conversion import convert, too_long
 from shardmill.reading.fields import Field, Reading
 from shardmill.reading.images import image_folders, in_decodable_parts
@@ -288,9 +288,9 @@ def _derive(
     cells, failed = formulas.compute(field.formula, operands, count)
     shown = pa.StructArray.from_arrays(list(operands.values()), list(operands)) if operands else cells
     found.append(Fault(failed, "cannot be computed", field.column, shown))
-    habits = replace(habits, hand_typed=False, missing=None, trim=None)
-    if field.kind == "number" and arrays.is_text(cells.type) and habits.decimal is None:
-        numbers.settle_decimal([(field.column, cells)], habits)
+    # Text that an expression gives may keep the source's decimal comma, or have a point in its place.
+    mark = {".": ".", ",": EITHER_MARK}.get(habits.decimal or "", LIKELY_POINT)
+    habits = replace(habits, hand_typed=False, missing=None, trim=None, decimal=mark)
     values, own = convert(cells, field, habits)
     return values, found + [Fault(rows, reason, field.column, cells) for rows, reason in own]
 

@@ -168,7 +168,9 @@ class Catalog:
         table, options = self._table(join.table), self._spec.features.get(field.name)
         if options is None or options.aggregate is None:
             table.require(field.column, key)
-            kind = _kept_kind(table.likeliest_type(field.column)) if field.kind == "keep" else field.kind
+            kind = field.kind
+            if kind == "keep":  # its value needs one type in all the table's partitions
+                kind = "number" if table.holds_fractions(field.column) else "token"
             # Text is cut into words only once it has been looked up.
             value = _hidden(table, replace(field, kind=kind, raw=kind == "text"), key)
             return Lookup(join, value, reach=self._spec.tables[join.table].within)
@@ -192,8 +194,3 @@ def _hidden(scope: Scope, field: Field, key: str) -> Field:
     """Return a field that serves a lookup, after checking that its column exists."""
     scope.require(field.column, key)
     return scope.field(field, key).named_by_content()
-
-
-def _kept_kind(sql_type: str | None) -> Kind:
-    """Return how to read a table's column for a `keep` feature, which needs one type in all partitions."""
-    return "number" if sql_type == "DOUBLE" else "token"

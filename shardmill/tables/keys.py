@@ -18,8 +18,24 @@ from shardmill.tables.reach import ChunkFile
 _ODD = np.uint64(0x9E3779B97F4A7C15)
 # The search for a near miss compares so many unmatched rows with so many of the table's.
 _UNMATCHED_ROWS, _COMPARED_ROWS = 200, 200_000
+_DAY, _MINUTE = r"\d{4}-\d\d-\d\d", r"\d\d:\d\d"
+_EQUAL_KEYS = {
+    r"^(0|-?[1-9]\d*)\.00+$": r"\1",
+    rf"^({_DAY})[T ]({_MINUTE}[\d:.]*)(?:Z|\+00:?00|\+00)$": r"\1 \2Z",
+    rf"^({_DAY})[T ]({_MINUTE})(?::00(?:\.0+)?|(:\d\d)(?:\.0+)?|(:\d\d\.\d*[1-9])0*)?(Z?)$": r"\1 \2\3\4\5",
+    rf"^({_DAY}) 00:00$": r"\1",
+}
 # Applied in order, these leave what is the same in all usual spellings of a code, a number or a date.
-_LOOSENING = {r"\s": "", r"^\+?0+(\d)": r"\1", r"(t?00:00:00)?([.,]0+)?(z|\+00:?(00)?)?$": ""}
+_LOOSENING = {r"\s": "", r"^\+?0+(\d)": r"\1", r"(00:00)?([.,]0+)?z?$": ""}
+
+
+def _as_key(tokens: pa.Array) -> pa.Array:
+    """Give one spelling to a category, and also to a time or a whole decimal whatever its precision."""
+    tokens = one_spelling(tokens)
+    if pc.any(pc.match_substring_regex(tokens, r"[:.]\d\d")).as_py():
+        for pattern, rewrite in _EQUAL_KEYS.items():
+            tokens = pc.replace_substring_regex(tokens, pattern, rewrite)
+    return tokens
 
 
 def hashed(rows: pa.RecordBatch, key: Sequence[Field]) -> tuple[np.ndarray, np.ndarray]:
@@ -27,7 +43,7 @@ def hashed(rows: pa.RecordBatch, key: Sequence[Field]) -> tuple[np.ndarray, np.n
     halves, missing = np.zeros((rows.num_rows, 2), np.uint64), np.zeros(rows.num_rows, bool)
     for field in key:
         tokens = rows[field.name]
-        spellings = one_spelling(tokens.dictionary).to_numpy(zero_copy_only=False)
+        spellings = _as_key(tokens.dictionary).to_numpy(zero_copy_only=False)
         digests = np.frombuffer(b"".join(map(xxhash.xxh3_128_digest, spellings)), np.uint64).reshape(-1, 2)
         halves = halves * _ODD + digests.take(tokens.indices.to_numpy(), axis=0)
         missing |= is_missing(tokens)
@@ -88,7 +104,7 @@ def near_miss(
 
 def _joined(rows: pa.RecordBatch, key: Sequence[Field], loosely: bool = False) -> pa.Array:
     """Return each row's key as one value."""
-    parts = [one_spelling(plain(rows[field.name])) for field in key]
+    parts = [_as_key(plain(rows[field.name])) for field in key]
     if loosely:
         parts = [pc.ascii_lower(each.view(pa.large_string())).view(pa.large_binary()) for each in parts]
         for pattern, rewrite in _LOOSENING.items():

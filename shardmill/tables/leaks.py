@@ -28,7 +28,8 @@ def refuse_leaks(spec: Spec, fields: Sequence[Field], rows: Scope, tables: Mappi
         advice = "Remove it, or make it `keep`."
         is_leak = not label.lookup and _reveal(field.own_parts, truth)
         if not is_leak and (lookup := field.lookup):
-            join, read = lookup.join, filter(None, [lookup.value, lookup.join.where])
+            join = lookup.join
+            read = filter(None, [lookup.value, join.where, join.time, join.known, *join.table_key])
             if _reveal(read, truth) and _share_rows(home, tables[join.table]):
                 is_leak = (
                     join.row_key == label.lookup.join.row_key if label.lookup else _sees_itself(join, rows)
@@ -43,11 +44,18 @@ def refuse_leaks(spec: Spec, fields: Sequence[Field], rows: Scope, tables: Mappi
 
 
 def _reveal(fields: Iterable[Field], truth: Field) -> bool:
-    """Tell whether the fields use the label's column, or all the numbers and times that it is made from."""
-    used = {(plain_name(part.column), bool(part.formula)) for each in fields for part in each.with_operands()}
+    """Tell whether the fields use the label's column or its expression, or all that it is made from."""
+    fields = list(fields)
+    used = {_content(part) for each in fields for part in each.with_operands()}
+    whole = {_content(each) for each in fields if each.kind != "image"}
     stored = [part for part in truth.with_operands() if not part.formula]
-    uses_all = all(part.kind in _SINGLE_FACTS and (plain_name(part.column), False) in used for part in stored)
-    return (plain_name(truth.column), bool(truth.formula)) in used or (bool(stored) and uses_all)
+    uses_all = all(_content(part) in (used if part.kind in _SINGLE_FACTS else whole) for part in stored)
+    return _content(truth) in used or (bool(stored) and uses_all)
+
+
+def _content(field: Field) -> tuple[str, ...]:
+    """Return what is the same for two fields that read one column, or compute one expression."""
+    return ("derived", "".join(field.formula.sql.split())) if field.formula else (plain_name(field.column),)
 
 
 def _share_rows(one: Scope, other: Scope) -> bool:

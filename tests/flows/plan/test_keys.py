@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from shardmill._flows.plan import keys
-from shardmill.reading.fields import Field, Reading
+from shardmill.reading.fields import Field, Formula, Join, Lookup, Reading
 from shardmill.sources.csv.source import CsvSource
 from shardmill.spec.load import make_spec
 from tests.support.building import build, status
@@ -83,12 +83,14 @@ def test_no_attribute_of_a_field_or_a_reading_is_left_out_of_the_key(tmp_path):
     source = CsvSource(make_spec(SPEC, tmp_path).sources[0], tmp_path)
     field = Field("price", "price", "number")
     reading = Reading((field,))
-    changed = [
-        *(
-            Reading((dataclasses.replace(field, **{each.name: "other"}),))
-            for each in dataclasses.fields(Field)
-        ),
-        *(dataclasses.replace(reading, **{each.name: "other"}) for each in dataclasses.fields(Reading)[1:]),
-    ]
+    join = Join("users", (Field("user", "user", "token"),), (field,))
+    others = {"zoned": True, "formula": Formula("1", ()), "lookup": Lookup(join), "where": field}
+    others |= {"derived_key": (field,), "of_table": join}
+
+    def varied(record, attributes):
+        return [dataclasses.replace(record, **{a.name: others.get(a.name, "other")}) for a in attributes]
+
+    changed = [Reading((each,)) for each in varied(field, dataclasses.fields(Field))]
+    changed += varied(reading, dataclasses.fields(Reading)[1:])
     for other in changed:
         assert keys.reading(source, other) != keys.reading(source, reading), other

@@ -2,9 +2,12 @@
 
 import json
 import re
+from datetime import datetime
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
@@ -16,8 +19,10 @@ from shardmill.errors import DataError, ShardmillError, SpecError
 from shardmill.spec.load import load_spec, make_spec
 from tests.support import postgres_server
 from tests.support.building import Build, build, status
+from tests.support.flights import example_in
 from tests.support.reading import as_python, saved
 from tests.support.tables import column, ingested, rows_of, shards_of, write_csv
+from tests.support.waiting import listening
 
 postgres, database = postgres_server.postgres, postgres_server.database
 
@@ -252,6 +257,10 @@ def test_the_rows_own_history_may_hold_labels_that_were_known_in_time(tmp_path):
         SpecError, match="features.rate is computed from the label 'y'. A row is visible to itself"
     ):
         ingested(tmp_path, features, time="later", tables={"past": past}, **keys)
+    by_label = past | {"derive": {"t": "CASE WHEN y = 1 THEN t END"}}
+    count = {"rate": {"type": "number", "from": "past", "aggregate": "count"}}
+    with pytest.raises(SpecError, match="features.rate is computed from the label 'y'"):
+        ingested(tmp_path, count, time="later", tables={"past": by_label}, **keys)
     past |= {"derive": {"settled": "t + INTERVAL 5 HOUR"}, "known": "settled"}
     run = ingested(tmp_path, features, time="later", tables={"past": past}, **keys)
     assert column(run, "rate") == [None, None, 0.5]
@@ -274,6 +283,21 @@ def test_the_label_and_every_kind_of_value_may_come_from_a_table(tmp_path):
         2: {"label": "false", "note": [], "tags": [], "born": None, "split": "train"},
     }
     assert run.summary["rows"]["unlabelled"] == 1
+
+
+def test_equal_times_and_decimals_meet_as_keys_whatever_their_precision(tmp_path):
+    times = [datetime(2024, 1, 2), datetime(2024, 1, 2, 10), datetime(2024, 1, 2, 10, 0, 30, 500_000)]
+    facts = {
+        "t": pa.array(times, pa.timestamp("ns")),
+        "n": [Decimal("7.00")] * 3,
+        "size": ["1.10", "1.1", "2"],
+    }
+    pq.write_table(pa.table(facts), tmp_path / "facts.parquet")
+    spelt = ["2024-01-02", "2024-01-02T10:00:00", "2024-01-02 10:00:30.5", "2024-01-02 10:00:30"]
+    write_csv(tmp_path / "rows.csv", [{"id": n, "t": each, "n": 7} for n, each in enumerate(spelt)])
+    tables = {"facts": {"sources": {"path": "facts.parquet"}, "key": ["t", "n"]}}
+    run = ingested(tmp_path, {"n": "number", "size": {"type": "keep", "from": "facts"}}, tables=tables)
+    assert column(run, "size") == ["1.10", "1.1", "2", None]
 
 
 def test_a_table_without_rows_matches_nothing_and_says_so(tmp_path):
@@ -299,7 +323,11 @@ def test_predict_and_the_gate_compute_what_training_did(tmp_path, monkeypatch):
         return score_rows(model, rows, usable, kept)
 
     monkeypatch.setattr(predict_job, "score_rows", spying)
-    prediction.predict(first.spec, str(tmp_path / "orders"), tmp_path / "scores.parquet")
+    with listening() as notes:
+        prediction.predict(first.spec, str(tmp_path / "orders"), tmp_path / "scores.parquet")
+    assert (
+        first.summary["tables"]["users"]["matched"] == 0.9 and "90% of the rows match tables.users." in notes
+    )
     unscored = ("label", "split")
     assert given == {
         key: {n: v for n, v in row.items() if n not in unscored} for key, row in rows_of(first).items()
@@ -325,6 +353,14 @@ def test_predict_and_the_gate_compute_what_training_did(tmp_path, monkeypatch):
     assert second.summary["published_metrics"]["loss"] == pytest.approx(
         first.summary["metrics"]["loss"], rel=1e-5
     )
+
+
+@pytest.mark.training
+def test_the_flights_example_learns_from_its_tables(tmp_path):
+    spec = example_in(tmp_path / "data") | {"model": {"type": "trees", "trees": {"rounds": 60}}}
+    run = build(tmp_path, spec, until="evaluate")
+    assert run.summary["rows"]["read"] == 336_776 and run.summary["test_metrics"]["auc"] > 0.69
+    assert run.summary["tables"]["weather"]["matched"] > 0.99
 
 
 @pytest.mark.server

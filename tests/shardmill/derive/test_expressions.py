@@ -47,6 +47,9 @@ CASES = {
     "sold + 1 -- a comment": ("number", [2, 1, None]),
     "upper(note)": ("category", ["IT'S; DROP TABLE BATCH", "", "B"]),
     "list_transform([price, area], lambda x: x + 1)": ("number_list", [[301, 51], [126, 1], [None, 21]]),
+    "day >= '2024-02-01'": ("number", [0, 1, None]),
+    "coalesce((area - area) / area > 0.5, true)": ("number", [0, 1, 0]),
+    "greatest(zip, '900')": ("number", [900, 10001, 10002]),
     "1": ("number", [1, 1, 1]),
 }
 
@@ -73,6 +76,29 @@ def test_a_column_has_one_type_in_all_files_however_they_were_saved(tmp_path):
     listed = Path(run.summary["rejected"]).read_text()
     assert "is not a finite number, and 'half' takes it as DOUBLE" in listed and '"oops"' in listed
     assert "is not a whole number, and 'hour' takes it as BIGINT" in listed and '"line 4"' in listed
+
+
+def test_text_that_is_used_as_text_keeps_its_spelling(tmp_path):
+    saved(tmp_path, "id,zip,size,day,clock,big\n1,10001,1.10,01/13/2024,10:30,1\n", "rows/1.csv")
+    saved(tmp_path, f"id,zip,size,day,clock,big\n2,02134,3,01/14/2024,11:30,{2**53 + 1}\n", "rows/2.csv")
+    cases = {
+        "zip": ["10001", "02134"],
+        "coalesce(zip, size)": ["10001", "02134"],
+        "concat(size, '/', zip)": ["1.10/10001", "3/02134"],
+        "coalesce(big, 0)": ["1", str(2**53 + 1)],
+        "hour(strptime(day || ' ' || clock, '%m/%d/%Y %H:%M'))": ["10", "11"],
+    }
+    derive = {f"c{n}": text for n, text in enumerate(cases)}
+    run = ingested(tmp_path, dict.fromkeys(derive, "category"), derive=derive, sources={"path": "rows"})
+    assert {text: column(run, name) for name, text in derive.items()} == cases
+
+
+def test_derived_text_is_not_taken_to_have_the_sources_decimal_comma(tmp_path):
+    saved(tmp_path, "id;a\n1;1,5\n2;1,125\n", "rows.csv")
+    derive = {"point": "replace(a, ',', '.')", "comma": "trim(a)"}
+    keys = {"sources": {"path": "rows.csv", "decimal": ","}, "derive": derive, "checks": LENIENT}
+    run = ingested(tmp_path, dict.fromkeys(derive, "number"), **keys)
+    assert column(run, "point") == column(run, "comma") == [1.5] and run.summary["rows"]["rejected"] == 1
 
 
 def test_a_row_that_cannot_be_computed_is_rejected_alone_and_try_cast_rejects_none(tmp_path):
@@ -176,6 +202,15 @@ def test_a_feature_that_is_made_from_the_label_is_refused(tmp_path, label, featu
     with pytest.raises(SpecError, match=f"features.hint is computed from the label '{label}'"):
         ingested(tmp_path, {"hint": "number"}, **keys)
     assert ingested(tmp_path, {"hint": "keep", "area": "number"}, **keys).summary["rows"]["read"] == 3
+
+
+def test_the_text_that_a_label_is_made_from_is_no_feature_but_a_part_of_it_may_be(tmp_path):
+    saved(tmp_path, "id,path\n1,cat/a\n", "rows.csv")
+    keys = {"derive": {"kind": "split_part(path, '/', 1)", "file": "split_part(path, '/', 2)"}}
+    keys["label"] = {"column": "kind", "task": "multiclass"}
+    assert column(ingested(tmp_path, {"file": "category"}, **keys), "file") == ["a"]
+    with pytest.raises(SpecError, match="features.path is computed from the label"):
+        ingested(tmp_path, {"path": "category"}, **keys)
 
 
 def test_an_image_may_have_a_derived_path_whose_file_counts_as_its_content(tmp_path):
