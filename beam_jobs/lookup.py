@@ -19,7 +19,8 @@ from shardmill.storage.files import StorePath, atomically
 from shardmill.store.artifacts import Slot
 from shardmill.store.records import IngestInfo, Matches, Record, RowCounts
 from shardmill.tables import keys
-from shardmill.tables.buckets import Found, LookedUp, with_found
+from shardmill.tables.buckets import Found, with_found
+from shardmill.tables.finding import LookedUp
 from shardmill.tables.reach import ChunkFile, Lot, chunk_files, in_lots
 
 from .piece_writer import PieceWriter, Written, commit_pieces

@@ -20,7 +20,16 @@ from shardmill.spec.sources import SPLITS
 from shardmill.statistics import token_counts, write_partials
 from shardmill.storage.files import FileEntry, StorePath, atomically, describe_file
 from shardmill.store.artifacts import Slot
-from shardmill.store.records import Chunk, IngestInfo, Matches, Record, RowCounts, merge_kept, sum_counts
+from shardmill.store.records import (
+    Chunk,
+    IngestInfo,
+    Matches,
+    Record,
+    RowCounts,
+    Settled,
+    merge_kept,
+    sum_counts,
+)
 from shardmill.tables.reach import moments_of
 
 _MERGED_PROFILE = "merged.profile"
@@ -42,7 +51,7 @@ class PieceWriter:
 
     def __init__(self, folder: StorePath, reading: Reading, is_looked_up: bool = False) -> None:
         self._folder, self._reading, self._is_final = folder, reading, is_looked_up or reading.is_final
-        self._filtered = 0
+        self._filtered, self._settled = 0, Settled()
         self._files: dict[str, FileEntry] = {}
         self._rows = Counter(dict.fromkeys(RowCounts.model_fields, 0))
         self._chunks: list[Chunk] = []
@@ -59,6 +68,7 @@ class PieceWriter:
         usable, self._stem = typed.usable, stem
         self._rows.update(read=typed.read, rejected=len(typed.rejects))
         self._filtered += typed.filtered
+        self._settled = Settled.total([self._settled, typed.settled]) if typed.settled else self._settled
         if typed.rejects:
             with atomically(self._folder / f"{stem}.rejected") as scratch:
                 scratch.write_text("".join(json.dumps(asdict(reject)) + "\n" for reject in typed.rejects))
@@ -129,7 +139,9 @@ class PieceWriter:
             kept=merge_kept(self._kept),
             profile=profile,
         )
-        return Written(files=self._files, info=_with_any(info, filtered=self._filtered))
+        return Written(
+            files=self._files, info=_with_any(info, filtered=self._filtered, settled=self._settled)
+        )
 
 
 def _with_times(chunk: Chunk, rows: pa.RecordBatch) -> Chunk:
@@ -177,7 +189,8 @@ def commit_pieces(slot: Slot, pieces: Sequence[Written]) -> None:
     )
     tables = dict.fromkeys(name for each in infos for name in each.matches)
     matches = {name: Matches.total([each.matches[name] for each in infos if each.matches]) for name in tables}
-    info = _with_any(info, filtered=sum(each.filtered for each in infos), matches=matches)
+    filtered, settled = sum(each.filtered for each in infos), Settled.total([each.settled for each in infos])
+    info = _with_any(info, filtered=filtered, matches=matches, settled=settled)
     # The key alone stands for the content: the same inputs always give the same rows.
     slot.commit(info, files, digest=slot.key)
     for name in spare:

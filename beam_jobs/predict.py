@@ -103,7 +103,8 @@ def _read_piece(
     scores, waiting = [], []
     read, rejected, first, rejects = 0, 0, None, scratch / f"{number}.rejected"
     with rejects.open("w", encoding="utf-8") as file:
-        for batch, typed in enumerate(PartitionReader(task.source, partition, task.reading).read(piece)):
+        reader = PartitionReader(task.source, partition, task.reading)
+        for batch, typed in enumerate(reader.read(piece, task.habits)):
             path = scratch / f"{number}-{batch}.arrow"
             if task.reading.uses:
                 write_chunk(path, typed.rows.append_column(_USABLE, pa.array(typed.usable)), numbers=())

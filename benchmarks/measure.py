@@ -31,7 +31,7 @@ def measure(
         started, peak = time.perf_counter(), 0
         process = subprocess.Popen(list(map(str, command)), cwd=cwd, env=env, stdout=output, stderr=errors)
         while memory and process.poll() is None:
-            peak = max(peak, _summed_pss(psutil.Process(process.pid)))
+            peak = max(peak, summed_pss(psutil.Process(process.pid)))
             time.sleep(_SAMPLE_SECONDS)
         status = process.wait()
         seconds = time.perf_counter() - started
@@ -42,7 +42,7 @@ def measure(
         return Measurement(seconds, peak, output.read())
 
 
-def _summed_pss(root: psutil.Process) -> int:
+def summed_pss(root: psutil.Process) -> int:
     total = 0
     with contextlib.suppress(psutil.NoSuchProcess):
         for process in [root, *root.children(recursive=True)]:

@@ -1,6 +1,6 @@
 """Usage: python run.py [SECTION...]
 
-Speed and memory:  training, peers, cached, memory, shapes, readers, lookups[:ROWS]
+Speed and memory:  training, peers, cached, memory, shapes, readers, lookups[:ROWS], serving
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
                    clicks-memory[:ROWS], flights
 
@@ -21,6 +21,7 @@ import quality_clicks
 import quality_flights
 import quality_text
 import readers
+import serving
 import shapes
 import training
 from bench import clicks, run_cold
@@ -33,6 +34,7 @@ SECTIONS = {
     "shapes": shapes.rows,
     "readers": readers.rows,
     "lookups": lookups.rows,
+    "serving": serving.rows,
     "quality": quality.rows,
     "flattery": quality.flattery_rows,
     "adult": quality_adult.rows,

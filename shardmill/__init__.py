@@ -4,6 +4,7 @@
 
     summary = shardmill.run("pipeline.yaml")                   # build whatever is out of date
     batches = shardmill.input_fn(summary["dataset"], "train")  # the shards, as a tf.data.Dataset
+    scores = shardmill.load("pipeline.yaml").predict(rows)     # the live model's answers for raw rows
 
 `Dataset` reads the same shards as NumPy arrays, and `read_tfrecords` reads TFRecords from elsewhere. Only the
 names in `__all__` are public.
@@ -21,14 +22,17 @@ from shardmill.errors import ShardmillError
 if TYPE_CHECKING:
     from shardmill.dataset.reader import Dataset
     from shardmill.dataset.tf_input import input_fn
+    from shardmill.serving.model import Model, load
     from shardmill.to_numpy.tfrecords import read_tfrecords
 
-__all__ = ["Dataset", "ShardmillError", "input_fn", "read_tfrecords", "run"]
+__all__ = ["Dataset", "Model", "ShardmillError", "input_fn", "load", "read_tfrecords", "run"]
 
 # The module that defines each name.
 _LAZY = {
     "Dataset": "shardmill.dataset.reader",
+    "Model": "shardmill.serving.model",
     "input_fn": "shardmill.dataset.tf_input",
+    "load": "shardmill.serving.model",
     "read_tfrecords": "shardmill.to_numpy.tfrecords",
     "pipeline": "shardmill._flows.automation.flow",  # only as the entrypoint of a Prefect deployment
 }
@@ -42,7 +46,7 @@ def __getattr__(name: str) -> Any:
 
 
 def run(
-    spec: str | os.PathLike[str],
+    spec: str | os.PathLike[str] | Mapping[str, Any],
     *,
     until: str | None = None,
     force: str | None = None,
@@ -55,7 +59,8 @@ def run(
 
     A stage whose inputs have not changed is taken from the store, so it is cheap to call this again.
 
-    - `spec` is the path of the spec file.
+    - `spec` is the path of the spec file, or the spec as a dictionary, whose paths start from the working
+      folder.
     - `until` names the last stage to run, such as "materialize". It overrides the spec's own `until`.
     - `force` names a stage to redo even if it is cached. All later stages are redone too.
     - `overrides` maps dotted spec keys to the values that they take in this run.

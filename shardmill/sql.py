@@ -27,13 +27,13 @@ def _connection() -> Any:
     return _local.connection
 
 
-def confined(spill_folder: Path | None = None) -> Any:
+def confined(spill_folder: Path | None = None, memory: str = _MEMORY) -> Any:
     """Open a connection that has a memory limit, and can read no file and reach no network.
 
     Its results do not depend on the machine's time zone, and it takes no time without a zone for one with.
     """
     settings = {
-        "memory_limit": _MEMORY,
+        "memory_limit": memory,
         "temp_directory": str(spill_folder or ""),
         "TimeZone": "UTC",
         "Calendar": "gregorian",
@@ -57,6 +57,13 @@ def for_expressions() -> Any:
         for sign in ("/", "//", "%"):
             _local.confined.execute(f'CREATE MACRO "{sign}"(a, b) AS system.main."{sign}"(a, nullif(b, 0))')
     return _local.confined
+
+
+def for_held_tables() -> Any:
+    """Return this thread's `confined` connection for tables in memory, which has nowhere to spill."""
+    if not hasattr(_local, "held"):
+        _local.held = confined(memory="-1")
+    return _local.held
 
 
 def quoted(name: str, mark: str = '"') -> str:

@@ -7,6 +7,7 @@ from dataclasses import asdict, replace
 from shardmill import progress
 from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.reading.fields import Field
+from shardmill.serving.dialect import Dialect
 from shardmill.serving.served import Served
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import filling, local_copy, write_json
@@ -36,10 +37,12 @@ def evaluate(
     trained: Artifact,
     chunks: Chunks,
     computed: Mapping[str, Field] | None = None,
+    dialect: Dialect | None = None,
 ) -> None:
     """Measure the trained model on the held-out splits, and export it with its transform.
 
-    `chunks` hold the eval rows as they were ingested. `computed` are the derived and looked-up fields.
+    `chunks` hold the eval rows as they were ingested. `computed` are the derived and looked-up fields, and
+    `dialect` is how the sources spelt their cells.
     """
     choose_gpus(spec.train.device)
     fitted, task, data = open_inputs(analyzed, dataset)
@@ -61,7 +64,7 @@ def evaluate(
     with local_copy(analyzed.folder) as fit, filling(folder) as local:
         saved = local / SAVED_MODEL
         export(predictor, fitted, transform_folder(fit), saved)
-        _served(spec, fitted, computed or {}).save(saved)
+        _served(spec, fitted, computed or {}, dialect).save(saved)
         predictor.leave_for_warm_starts(replace(analyzed, folder=fit), saved)
         if spec.report.slices:
             details["slices"] = slice_metrics(spec, fit, saved, chunks, rows)
@@ -80,7 +83,7 @@ def _check_same_loss(trained: TrainInfo, loss: float) -> None:
         progress.emit(progress.Note(text, warning=True))
 
 
-def _served(spec: Spec, fitted: Fitted, computed: Mapping[str, Field]) -> Served:
+def _served(spec: Spec, fitted: Fitted, computed: Mapping[str, Field], dialect: Dialect | None) -> Served:
     """Return the record of its inputs and its label that an exported model carries."""
     user = fitted.user
     assert spec.label is not None
@@ -90,6 +93,7 @@ def _served(spec: Spec, fitted: Fitted, computed: Mapping[str, Field]) -> Served
             name: each.model_copy(update=in_computed) for name, each in spec.features.items() if each.is_input
         },
         computed=dict(computed),
+        dialect=dialect,
         raw_schema=user.raw_schema if user else None,
         schema_inputs=tuple(sorted(UserInputs(user.raw_schema, user.serving_inputs).dtypes)) if user else (),
         label=spec.label.model_copy(update={"table": None}),

@@ -1,29 +1,30 @@
 """Start a run from a command or from Python: bring up Prefect, and end with a summary whatever happens."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from shardmill import progress
+from shardmill.spec.load import GivenSpec
 
 from ..run.run import Run, current_run
 from ..workers.processes import keep_libraries_quiet
 
-_NOT_RECORDED = "(not recorded)"  # an override's value may be a secret
+_NOT_RECORDED = "(not recorded)"  # an override or a dictionary may hold a secret
 
 
 def run(
-    spec: str | os.PathLike[str], until: str | None, force: str | None, overrides: Mapping[str, Any] | None
+    spec: GivenSpec, until: str | None, force: str | None, overrides: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """Do what `shardmill.run` documents."""
-    this, path, overrides = Run(), Path(spec), overrides or {}
+    this, overrides = Run(), overrides or {}
     progress.listen(this.display.show)
     token = current_run.set(this)
     try:
-        with this.opened(path, until, force, overrides):
+        with this.opened(spec, until, force, overrides):
             recorded = dict.fromkeys(overrides, _NOT_RECORDED)
-            _run_flow(this, str(path.absolute()), until, force, recorded)
+            path = _NOT_RECORDED if isinstance(spec, Mapping) else str(Path(spec).absolute())
+            _run_flow(this, path, until, force, recorded)
     except Exception as error:
         if this.is_settled and this.failure is None:
             progress.emit(progress.Note(f"The run's end was not recorded: {type(error).__name__}.", True))

@@ -4,8 +4,6 @@ All use Prefect's usual database, so they show the same runs. Importing this mod
 which is slow to import and reads its settings from the environment at that moment.
 """
 
-import errno
-import ipaddress
 import secrets
 import socket
 from collections.abc import Iterator
@@ -18,10 +16,11 @@ from urllib.parse import urlsplit
 import httpx
 
 from shardmill import progress
-from shardmill.errors import ShardmillError, SpecError
+from shardmill.errors import ShardmillError
 from shardmill.storage.files import read_json, write_json
 from shardmill.storage.locks import holding
 
+from ..listening import listen, url_of
 from ..run.display import Display
 from ..workers.processes import Child, keep_libraries_quiet
 
@@ -83,7 +82,7 @@ def lasting_server(host: str, port: int) -> Iterator[Server]:
         holding(_file("lock"), "Another `shardmill ui` or `shardmill schedule` is starting.", wait=False),
         _file("log").open("w") as log,
     ):
-        url = _url(listener)
+        url = url_of(listener)
         write_json(_file("json"), {"version": _ADDRESS_VERSION, "url": url})
         with _serving(listener, "lasting", log, _ui_environment(url)) as server:
             yield server
@@ -139,41 +138,22 @@ def _ui_environment(url: str) -> dict[str, str]:
 
 
 def _listener(host: str, port: int) -> socket.socket:
-    """Bind the port, on IPv4 if the host has both. Listening beyond loopback needs a password."""
-    if not 0 <= port <= 65535:
-        raise SpecError(f"There is no port {port}; use one from 1 to 65535.")
-    try:
-        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    except (OSError, UnicodeError):
-        raise SpecError(f"--host: {host!r} is not a known name or address.") from None
-    family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
-    if not prefect_settings().server.api.auth_string and not ipaddress.ip_address(address[0]).is_loopback:
-        raise SpecError(
-            f"Anyone who can reach {host} could run code here through Prefect. To listen beyond loopback, "
-            "set PREFECT_SERVER_API_AUTH_STRING=USER:PASSWORD."
-        )
-    try:
-        return socket.create_server(address, family=family)
-    except OSError as error:
-        if error.errno != errno.EADDRINUSE:
-            raise ShardmillError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
-        raise ShardmillError(
-            f"Port {port} is in use. Take another with `shardmill ui --port N`; or, if that is a Prefect "
-            "server already, set PREFECT_API_URL to it."
-        ) from None
-
-
-def _url(listener: socket.socket) -> str:
-    """Return the address at which this machine reaches the listener."""
-    host, port = listener.getsockname()[:2]
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://{f'[{host}]' if ':' in host else host}:{port}"
+    """Bind the port. Listening beyond loopback needs a password."""
+    refusal = (
+        f"Anyone who can reach {host} could run code here through Prefect. To listen beyond loopback, "
+        "set PREFECT_SERVER_API_AUTH_STRING=USER:PASSWORD."
+    )
+    if_taken = (
+        "Take another with `shardmill ui --port N`; or, if that is a Prefect server already, set "
+        "PREFECT_API_URL to it."
+    )
+    return listen(host, port, None if prefect_settings().server.api.auth_string else refusal, if_taken)
 
 
 @contextmanager
 def _serving(bound: socket.socket, kind: str, log: IO[str], variables: dict[str, str]) -> Iterator[Server]:
     """Hand the socket to a server of this kind in a child process, and yield the server once it answers."""
-    url = _url(bound)
+    url = url_of(bound)
     # After this only the child listens, so a request waits for the server, or fails if that dies.
     with bound:
         child = Child(f"{__package__}.server_main", bound.fileno(), log, _RECORD_AT_ONCE | variables, [kind])

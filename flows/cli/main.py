@@ -93,6 +93,11 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("data", metavar="DATA", help=data_help)
     predict.add_argument("-o", "--output", metavar="OUT.parquet", type=Path, required=True, help="the scores")
 
+    serve = command(_serve)
+    host_help = "default: %(default)s; others need a token in SHARDMILL_SERVE_TOKEN"
+    serve.add_argument("--host", default="127.0.0.1", help=host_help)
+    serve.add_argument("--port", type=int, default=8501, help="default: %(default)s")
+
     numpy = command(_numpy, with_spec=False)
     numpy.add_argument("input", metavar="INPUT", help="a dataset folder, a spec, or TFRecord files")
     numpy.add_argument("output", metavar="OUT", type=Path, help="a new folder")
@@ -201,6 +206,13 @@ def _predict(options: argparse.Namespace, display: Display) -> None:
     """Score raw data with the published model."""
     display.begin("predict")
     display.finish(interruptibly(lambda: prediction.predict(_spec(options), options.data, options.output)))
+
+
+def _serve(options: argparse.Namespace, display: Display) -> None:
+    """Answer requests over HTTP with the live model."""
+    from ..server.command import serve
+
+    serve(lambda: _spec(options), options.host, options.port, display)
 
 
 def _numpy(options: argparse.Namespace, display: Display) -> None:

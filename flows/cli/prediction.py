@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.derive.sample import Listed
-from shardmill.errors import ShardmillError, SpecError
+from shardmill.errors import SpecError
 from shardmill.features.registry import feature_field
 from shardmill.reading.fields import Field, Reading
 from shardmill.reading.jobs import PredictTask
-from shardmill.serving.publishing import Published
+from shardmill.serving.opening import find_version
 from shardmill.serving.served import Served
 from shardmill.sources.paths import find_files
 from shardmill.sources.registry import format_of, source_class
@@ -40,16 +40,16 @@ def predict(spec: Spec, data: str, output: Path) -> str:
         raise SpecError(
             f"-o: the scores are written as Parquet, so end the name {output.name!r} in .parquet."
         )
-    store = Store(spec)
-    if (live := Published(store).live) is None:
-        raise ShardmillError(f"{spec.name} has no published model yet. Use `shardmill run` first.")
+    store, live, keys = Store(spec), find_version(spec), source_keys(data)
     model = live.folder
     fields = (served := Served.load(model)).fields()
     kept = [feature_field(name, each) for name, each in spec.features.items() if not each.is_input]
     taken = {"prediction", "probability", *(each.name for each in fields.values())}
     if clash := next((field.name for field in kept if field.name in taken), None):
         raise SpecError(f"features.{clash}: the name is taken by the model's input or output. Rename it.")
-    source_spec, output = _source(spec, source_keys(data)), require_local(output).absolute()
+    source_spec, output = _source(spec, keys), require_local(output).absolute()
+    if served.dialect:
+        source_spec = source_spec.model_copy(update={"units": served.dialect.units | source_spec.units})
     if output.is_dir() or output.resolve() in _files(source_spec, Path.cwd()):
         raise SpecError(f"-o: {output} is a folder, or is among the data to score. Name a new file.")
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,10 @@ def predict(spec: Spec, data: str, output: Path) -> str:
             with plan_tables_of(live, spec, store, reading) as plans:
                 tables = filled(context, table_steps(context, [_in_scratch(context, each) for each in plans]))
             rejects = output.with_suffix(".rejected.jsonl")
-            task = PredictTask(rows.source, rows.partitions, reading, local_model, output, rejects, tables)
+            habits = served.dialect.habits_for(rows.source, keys) if served.dialect else None
+            task = PredictTask(
+                rows.source, rows.partitions, reading, local_model, output, rejects, tables, habits
+            )
             context.execute("_beam_jobs.predict:predict", context.spec, task)
         finally:
             worker.stop()

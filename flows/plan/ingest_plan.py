@@ -12,10 +12,10 @@ from shardmill.features.registry import spec_fields
 from shardmill.features.row_times import time_fields
 from shardmill.reading.fields import TIME, Field, Reading, TableUse, plan_reading
 from shardmill.reading.jobs import IngestTask
+from shardmill.serving.opening import table_sources
 from shardmill.serving.publishing import Version
 from shardmill.sources.base import Partition, Source
 from shardmill.sources.paths import identity
-from shardmill.spec.load import as_source
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import hash_json, read_json, write_json
 from shardmill.storage.fingerprints import Fingerprints
@@ -121,19 +121,11 @@ def planning(spec: Spec, store: Store, fingerprints: Fingerprints) -> Iterator[I
 
 @contextmanager
 def plan_tables_of(version: Version, spec: Spec, store: Store, reading: Reading) -> Iterator[list[TablePlan]]:
-    """List the tables that a reading for a published version looks up, as they are now.
-
-    A table's sources are those of the spec's table of that name, or else those that the version recorded.
-    """
+    """List the tables that a reading for a published version looks up, as they are now."""
     fingerprints, plans = Fingerprints(store.fingerprints), []
     with ExitStack() as stack:
         for use in reading.uses:
-            name = use.join.table
-            recorded = (version.record.spec or {}).get("tables", {}).get(name, {}).get("sources", [{}])
-            try:
-                specs = spec.tables[name].sources if name in spec.tables else list(map(as_source, recorded))
-            except SpecError:  # a database's address is not recorded
-                raise SpecError(f"the spec has no table {name!r}. Put it back under `tables`.") from None
+            specs = table_sources(version, spec, use.join.table)
             sources = [
                 open_listed(each, spec.folder, use.reading.columns, fingerprints, stack) for each in specs
             ]

@@ -27,7 +27,7 @@ Inputs = dict[str, Any]
 
 # Raise a number whenever a change to our code can change what an artifact of that kind holds.
 VERSIONS = {
-    "ingest": 5,
+    "ingest": 6,
     "unique": 1,
     "lookup": 1,
     "validate": 3,
@@ -36,7 +36,7 @@ VERSIONS = {
     "shards": 1,
     "materialize": 1,
     "train": 3,
-    "evaluate": 5,
+    "evaluate": 6,
     "compare": 1,
 }
 

@@ -5,14 +5,13 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from pathlib import Path
 from typing import Any
 from uuid import UUID
 
 from shardmill import progress
 from shardmill.errors import ShardmillError, SpecError, explain, suggest
 from shardmill.serving.publishing import Published
-from shardmill.spec.load import load_spec
+from shardmill.spec.load import GivenSpec, load_spec
 from shardmill.spec.pipeline import STAGES, StageName, StageSpec
 from shardmill.storage.files import remove
 from shardmill.storage.locks import holding
@@ -50,11 +49,11 @@ class Run:
 
     @contextmanager
     def opened(
-        self, path: Path, until: str | None, force: str | None, overrides: Mapping[str, Any]
+        self, given: GivenSpec, until: str | None, force: str | None, overrides: Mapping[str, Any]
     ) -> Iterator[None]:
         """Load the spec, and hold its locks and its log for the block."""
         last, forced = _stage_name(until), _stage_name(force)
-        spec = load_spec(path, overrides)
+        spec = load_spec(given, overrides)
         worker = self.worker = Worker(train=spec.train)
         context = self.context = start_context(spec, worker, last, forced)
         store, name = context.store, context.cache.run_name

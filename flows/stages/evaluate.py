@@ -1,8 +1,9 @@
 """The evaluate stage: measure the trained model on the held-out rows, and export it."""
 
 from shardmill.reading.jobs import chunks_of
+from shardmill.serving.dialect import Dialect, SourceDialect
 from shardmill.serving.publishing import MODEL
-from shardmill.store.records import EvaluationInfo
+from shardmill.store.records import EvaluationInfo, IngestInfo, Settled
 
 from ..plan import keys
 from ..plan.summary import headline_among
@@ -20,8 +21,16 @@ class Evaluate(Stage):
         context, job = self.context, "_trainer.evaluate_stage:evaluate"
         upstream = [context.artifacts[kind] for kind in ("analyze", "materialize", "train")]
         slot = self.store.slot("evaluate", keys.evaluate(self.spec, context.artifacts["train"]))
-        chunks, computed = chunks_of(context.ingested, "eval"), context.plan.computed
-        yield Step([slot], lambda _: context.execute(job, self.spec, slot, *upstream, chunks, computed))
+        arguments = (*upstream, chunks_of(context.ingested, "eval"), context.plan.computed)
+        yield Step([slot], lambda _: context.execute(job, self.spec, slot, *arguments, self._dialect()))
+
+    def _dialect(self) -> Dialect:
+        partitions = self.context.partitions
+        sources = {id(each.task.source): each.task.source for each in partitions}.values()
+        return Dialect(
+            sources=[SourceDialect.of(each.name, each.spec) for each in sources],
+            settled=Settled.total([each.whole.info_as(IngestInfo).settled for each in partitions]),
+        )
 
     def finish(self) -> StageResult:
         evaluated, summary = self.context.artifacts["evaluate"], self.context.summary

@@ -169,5 +169,6 @@ def with_provenance(record: VersionRecord, context: Context) -> VersionRecord:
         "spec": written,
         "code": {"shardmill": metadata.version("shardmill"), "files": files},
         "libraries": libraries,
+        **({"folder": str(spec.folder)} if spec.tables else {}),
     }
     return record.model_copy(update=provenance)

@@ -1,8 +1,8 @@
 """Read a dataset as batches of NumPy arrays."""
 
-import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
@@ -11,9 +11,12 @@ from shardmill.dataset.columns import Column, unpack
 from shardmill.dataset.shards import Manifest
 from shardmill.dataset.stream import Request, SplitStream, pooled_copy
 from shardmill.errors import ShardmillError, SpecError, suggest
-from shardmill.spec.load import load_spec
+from shardmill.spec.load import GivenSpec, load_spec
 from shardmill.storage.files import StorePath, as_path
 from shardmill.store.artifacts import Store
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
 class Dataset:
@@ -32,14 +35,18 @@ class Dataset:
         self._manifest = Manifest.load(folder)
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str] | StorePath) -> "Dataset":
-        """Open a dataset, given its folder or the spec file that made it.
+    def open(cls, path: GivenSpec | StorePath) -> "Dataset":
+        """Open a dataset, given its folder or the spec that made it, as a file or a dictionary.
 
             Dataset.open("pipeline.yaml")     # the dataset of that spec's latest run
             Dataset.open(summary["dataset"])  # a folder, which may be an s3:// or gs:// URL
 
         A spec file must be on a local disk. Raise `ShardmillError` if there is no finished dataset.
         """
+        if isinstance(path, Mapping):
+            if folder := Store(load_spec(path)).latest("materialize"):
+                return cls(folder)
+            raise ShardmillError("The spec has no dataset yet. Call `shardmill.run` with it first.")
         location = as_path(path).absolute()
         if not isinstance(location, Path) and location.suffix.lower() in (".yaml", ".yml"):
             raise SpecError(f"A spec file must be on a local disk. Download {location} first.")
@@ -58,6 +65,19 @@ class Dataset:
     def steps(self, split: str = "train", batch_size: int = 1024) -> int:
         """Return the number of batches in one epoch of a split, counting a last short one."""
         return Request(batch_size).steps(self.num_rows(split))
+
+    def head(self, split: str = "train", rows: int = 5) -> "pd.DataFrame":
+        """Return a split's first rows as a DataFrame, with the transformed values that `batches` gives.
+
+        A column that has several values in a row holds an array in each cell.
+        """
+        import pandas as pd  # slow to import, and training does without it
+
+        if rows < 0:
+            raise ValueError(f"rows must not be negative, and is {rows}.")
+        batch = next(self.batches(split, max(1, min(rows, self.num_rows(split)))), {})
+        cells = {name: each[:rows] if each.ndim == 1 else list(each[:rows]) for name, each in batch.items()}
+        return pd.DataFrame(cells, columns=[column.name for column in self._manifest.columns])
 
     def batches(
         self,

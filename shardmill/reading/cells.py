@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from shardmill.arrays import is_bytes, is_text
 from shardmill.storage.files import StorePath
+from shardmill.store.records import Settled
 
 # What a hand-typed source may write for a missing value, unless the spec lists its own spellings.
 MISSING = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "null", "NULL", "<NA>", "\\N")
@@ -42,6 +43,8 @@ class Habits:
     decimal: str | None = None  # None until the spec or the rows settle it
     date_formats: dict[str, list[str]] = field(default_factory=dict)  # settled so far, by field
     folders: tuple[StorePath, ...] = ()  # what its paths to images may be relative to
+    usual: Settled = field(default_factory=Settled)  # in a model's training data; it decides what is in doubt
+    is_fixed: bool = False  # the rows settle nothing, so that each is read as it would be alone
 
     def trimmed(self, text: pa.Array) -> pa.Array:
         """Return text or bytes without the spaces and tabs around them, if this source is to be trimmed."""

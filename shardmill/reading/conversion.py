@@ -70,7 +70,10 @@ def _convert_values(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.A
             return whole, [(bad, "is not a whole number")]
         case "timestamp":
             values, bad = to_seconds(cells, field, habits)
-            reason = f"is not a time in the format {field.format}" if field.format else "is not a time"
+            doubt = ", or leaves its day and month in doubt" * (habits.is_fixed and not field.unit)
+            reason = (
+                f"is not a time in the format {field.format}" if field.format else f"is not a time{doubt}"
+            )
             faults = [(bad, reason)]
             if field.zoned is not None:
                 other = f"has {'no' if field.zoned else 'a'} time zone, unlike the column's first rows"

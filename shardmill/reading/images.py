@@ -84,6 +84,10 @@ def _from_files(cells: pa.Array, field: Field, folders: Sequence[StorePath]) -> 
             if content is None or content == "":
                 raise BadImage("is missing")
             if isinstance(content, str):
+                if not folders:
+                    raise BadImage(
+                        'is text, and here an image must come as its bytes, or in JSON as {"b64": …}'
+                    )
                 if (path := locate(content, folders)) is None:
                     raise BadImage("names no file beside the table or the spec")
                 content = read_file(path)

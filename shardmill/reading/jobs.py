@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from shardmill.reading.cells import Habits
 from shardmill.reading.fields import Reading, TableUse
 from shardmill.sources.base import Partition, Source
 from shardmill.storage.files import StorePath, hash_json
@@ -83,6 +84,7 @@ class PredictTask:
     output: Path
     rejects: Path
     tables: Sequence[IngestedTable] = ()
+    habits: Habits | None = None  # in place of the source's own
 
 
 @dataclass(frozen=True)

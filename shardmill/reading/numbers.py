@@ -57,8 +57,8 @@ def _cast(text: pa.Array) -> np.ndarray | None:
 def settle_decimal(columns: Iterable[tuple[str, pa.Array]], habits: Habits) -> None:
     """Set `habits.decimal` by a vote of the cells that can be read only one way.
 
-    A cell such as `1,234` can be read both ways. Raise Unreadable if there are such cells and the vote
-    settles nothing. If no cell has a mark, it stays unset.
+    A cell such as `1,234` can be read both ways. Raise Unreadable if there are such cells and neither the
+    vote nor the usual mark settles them. If no cell has a mark, it stays unset.
     """
     votes: Counter[str] = Counter()
     example, row = "", None
@@ -78,6 +78,8 @@ def settle_decimal(columns: Iterable[tuple[str, pa.Array]], habits: Habits) -> N
         habits.decimal = ","
     elif votes["."] and votes["."] >= votes[","]:
         habits.decimal = "."
+    elif votes["unclear"] and len(habits.usual.decimals) == 1:
+        habits.decimal = habits.usual.decimals[0]
     elif votes["unclear"]:
         raise Unreadable(
             f"{example} may have decimals or a thousands separator. "

@@ -1,7 +1,8 @@
 """Read cells as times, in seconds since 1970."""
 
 import contextlib
-from datetime import datetime
+import functools
+from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +18,7 @@ from shardmill.reading.numbers import PER_SECOND, to_numbers
 _FIRST_SECOND, _LAST_SECOND = -62_135_596_800, 253_402_300_800  # the years 1 to 9999
 _ISO = r"\d{4}-\d\d-\d\d(?:[T ]\d\d(?::?\d\d(?::?\d\d(?:\.\d+)?)?)?)?"
 _OFFSET = r" ?(?:Z|UTC|[-+]\d\d(?::?\d\d)?)"
+_OFFSET_OF_TIME = rf"(:\d+){_OFFSET}$"
 _DATES = (
     *("%Y-%m-%d", "%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d.%m.%Y", "%d.%m.%y"),
     *("%d/%m/%Y", "%m/%d/%Y", "%d/%m/%y", "%m/%d/%y"),
@@ -140,6 +142,11 @@ def _from_text(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
     seconds = iso_seconds(text, field)
     present = flags(text.is_valid())
     numeric = matches(text, _PLAIN_NUMBER) & ~matches(text, _DATE_OF_DIGITS)
+    usual = habits.usual.date_formats.get(field.name, [])
+    if habits.is_fixed:
+        if (left := np.flatnonzero(np.isnan(seconds) & present & ~numeric)).size:
+            seconds[left] = _each_alone(text.take(left), field, usual)
+        return seconds
     if numeric.sum() * 2 > present.sum():
         row = int(numeric.argmax())
         raise Unreadable(
@@ -158,10 +165,11 @@ def _from_text(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
         fits = {each: int(np.isfinite(reading).sum()) for each, reading in readings.items()}
         if not any(fits.values()):
             break
-        best = max(fits, key=fits.__getitem__)
+        merits = {each: (count, _keeps_order(each, usual)) for each, count in fits.items()}
+        best = max(merits, key=merits.__getitem__)
         for rival, reading in readings.items():
             differs = np.abs(reading - readings[best]) > 0
-            if fits[rival] == fits[best] and differs.any():
+            if merits[rival] == merits[best] and differs.any():
                 row = int(differs.argmax())
                 raise Unreadable(
                     f"{shown(cells[row].as_py())} can be read with the day or the month first, and the "
@@ -176,6 +184,49 @@ def _from_text(text: pa.Array, field: Field, habits: Habits) -> np.ndarray:
     return seconds
 
 
+def _each_alone(text: pa.Array, field: Field, usual: list[str]) -> np.ndarray:
+    """Parse each cell by the `usual` formats of its shape, or else by all that keep their order of the day.
+
+    A cell on which those formats disagree gives NaN.
+    """
+    seconds, shapes = np.full(len(text), np.nan), _shapes(text)
+    for shape in _formats_by_shape().keys() & pc.unique(shapes).to_pylist():
+        rows, formats = np.flatnonzero(flags(pc.equal(shapes, shape))), _formats_by_shape()[shape]
+        known = [each for each in usual if each in formats]
+        for tried in (
+            known,
+            [each for each in formats if each not in known and _keeps_order(each, known or usual)],
+        ):
+            if tried and rows.size:
+                readings = np.array([_with_format(text.take(rows), each, field) for each in tried])
+                first, last = np.fmin.reduce(readings), np.fmax.reduce(readings)
+                seconds[rows] = np.where(first == last, first, np.nan)
+                rows = rows[np.isnan(first)]
+    return seconds
+
+
+def _shapes(text: pa.Array) -> pa.Array:
+    """Return what is left of times without their values: `0/0/0 0:0` of `31/01/2024 9:30`."""
+    for pattern, mark in ((_OFFSET_OF_TIME, r"\1 z"), (r"\d+", "0"), (r"[A-Za-z]+", "a"), (r"\s+", " ")):
+        text = pc.replace_substring_regex(text, pattern, mark)
+    return text
+
+
+@functools.cache
+def _formats_by_shape() -> dict[str, list[str]]:
+    formats, by_shape = [date + time for date in _DATES for time in _TIMES], dict[str, list[str]]()
+    examples = pa.array([datetime(2024, 1, 31, tzinfo=UTC).strftime(each) for each in formats])
+    for shape, spelling in zip(_shapes(examples).to_pylist(), formats, strict=True):
+        by_shape.setdefault(shape, []).append(spelling)
+    return by_shape
+
+
+def _keeps_order(spelling: str, others: list[str]) -> bool:
+    """Tell whether a format has the day and the month in an order of the others, if they have any."""
+    orders = {_order(each) for each in others} - {None}
+    return not orders or _order(spelling) in (None, *orders)
+
+
 def _how_to_say(field: Field, spelling: str, rival: str) -> str:
     """Return how a spec chooses between two formats. Only an operand or a table's time has `zoned`."""
     if field.zoned is None:
@@ -186,9 +237,7 @@ def _how_to_say(field: Field, spelling: str, rival: str) -> str:
 def _plausible(cells: pa.Array, chosen: list[str]) -> list[str]:
     """Return the new formats that fit any of a few cells, and keep the `chosen` order of day and month."""
     sample = cells.take(np.unique(np.linspace(0, len(cells) - 1, _SCREENED_CELLS).astype(int))).to_pylist()
-    orders = {_order(spelling) for spelling in chosen} - {None}
-    dates = [date for date in _DATES if not orders or _order(date) in (None, *orders)]
-    spellings = [date + time for date in dates for time in _TIMES]
+    spellings = [date + time for date in _DATES if _keeps_order(date, chosen) for time in _TIMES]
     return [spelling for spelling in spellings if spelling not in chosen and _fits(spelling, sample)]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -31,6 +31,7 @@ from shardmill.sources.base import (
 )
 from shardmill.spec.checks import ChecksSpec
 from shardmill.spec.sources import SPLITS
+from shardmill.store.records import Settled
 
 _REJECT_VALUE_CHARACTERS = 200
 _HOPELESS_ROWS = 10_000
@@ -38,6 +39,17 @@ _HOPELESS_ROWS = 10_000
 
 class MissingColumnError(DataError):
     """A partition lacks a column. That is bad data if only some partitions do, and a bad spec if all do."""
+
+
+class UnusableColumn(DataError):
+    """A column cannot be read as asked, for the `reason`. If that `is_of_type`, none of its values can."""
+
+    column, reason, is_of_type = "", "", False
+
+    def about(self, column: str, reason: str, is_of_type: bool) -> Self:
+        """Set the attributes, which are no arguments so that the error can be pickled."""
+        self.column, self.reason, self.is_of_type = column, reason, is_of_type
+        return self
 
 
 @dataclass(frozen=True)
@@ -50,6 +62,7 @@ class TypedRows:
     rejects: list[Reject]
     read: int  # also counts the rows that the source itself rejected, which are not in `rows`
     filtered: int = 0  # the rows that `where` left out. They are not usable, and do not count as read.
+    settled: Settled | None = None  # by this batch and those before it in its piece
 
 
 @dataclass(frozen=True)
@@ -68,7 +81,7 @@ def set_aside(faults: Iterable[Fault], usable: np.ndarray, place: Callable[[int]
     for fault in faults:
         if (rows := np.flatnonzero(fault.rows & usable)).size:
             usable[rows] = False
-            for row, value in zip(rows.tolist(), _spelt(fault.cells, rows), strict=True):
+            for row, value in zip(rows.tolist(), spelt_cells(fault.cells, rows), strict=True):
                 rejects.append(Reject(place(row), fault.reason, fault.column, value))
     return rejects
 
@@ -82,6 +95,11 @@ def refuse_if_hopeless(partition: str, first: TypedRows, max_rejected: float) ->
     if rejected >= max(_HOPELESS_ROWS, first.read / 2) and max_rejected <= ChecksSpec().max_rejected:
         refusal = too_many_rejected(partition, rejected, first.read, max_rejected, first.rejects[0])
         raise DataError(f"{refusal} The rest was not read.")
+
+
+def habits_of(source: Source) -> Habits:
+    """Return how a source spells things, as far as its kind and its options say."""
+    return Habits(source.hand_typed, source.spec.missing, source.spec.trim, source.spec.decimal)
 
 
 class PartitionReader:
@@ -148,11 +166,14 @@ class PartitionReader:
                 with self._explained(field):
                     convert(pa.nulls(0, kind), field, Habits())
 
-    def read(self, piece: Any) -> Iterator[TypedRows]:
-        """Yield the typed batches of one piece. Raise DataError if a whole column is unusable."""
-        spec = self._source.spec
-        habits = Habits(self._source.hand_typed, spec.missing, spec.trim, spec.decimal)
-        habits.folders = image_folders(self._source, self._partition)
+    def read(self, piece: Any, habits: Habits | None = None) -> Iterator[TypedRows]:
+        """Yield the typed batches of one piece. Raise DataError if a whole column is unusable.
+
+        `habits` take the place of the source's own, and are not changed.
+        """
+        habits = replace(habits or habits_of(self._source), date_formats={})
+        if not habits.is_fixed:
+            habits.folders = image_folders(self._source, self._partition)
         used = set(self._names.values()).union(*map(spark_vectors.parts_of, self._vectors.values()))
         stored = [name for name in self._schema.names if self._reading.hashes_whole_rows or name in used]
         images = {self._names[field.column] for field in self._fields if field.kind == "image"}
@@ -203,7 +224,12 @@ class PartitionReader:
             rejects += set_aside(faults[field.name], usable, batch.place)
         rows = pa.record_batch({field.name: typed[field.name] for field in self.fields})
         splits, read = self._splits(cells, typed, habits, count), count + len(batch.rejects) - filtered
-        return TypedRows(rows, usable, splits, rejects, read, filtered)
+        settled = Settled(
+            decimals=[habits.decimal] if habits.decimal else [],
+            date_formats={name: formats for name, formats in habits.date_formats.items() if formats},
+            class_ids=[*self._class_ids.intersection(self._names.values())],
+        )
+        return TypedRows(rows, usable, splits, rejects, read, filtered, settled)
 
     def _input(self, field: Field, cells: Mapping[str, pa.Array]) -> pa.Array:
         """Return the cells that a field is to parse. The split hash goes by the stored ones."""
@@ -239,7 +265,7 @@ class PartitionReader:
         if habits.decimal is None:
             slow = [column for field, column in text.items() if quick[field] is None]
             hints = (pc.any(pc.match_substring_regex(each, r",|\.\d{3}\.")).as_py() for each in slow)
-            if batch.may_use_decimal_comma or any(hints):
+            if batch.may_use_decimal_comma or habits.usual.decimals == [","] or any(hints):
                 with self._explained(None, batch):
                     numbers.settle_decimal(((field.column, column) for field, column in text.items()), habits)
         if habits.decimal == ",":
@@ -267,8 +293,10 @@ class PartitionReader:
             yield
         except Unreadable as error:
             place = f", {batch.place(error.row)}" if batch and error.row is not None else ""
-            column = f"cannot use column {field.column!r}: " if field else ""
-            raise DataError(f"{self._partition.name}{place}: {column}{error}.") from None
+            if field is None:
+                raise DataError(f"{self._partition.name}{place}: {error}.") from None
+            text = f"{self._partition.name}{place}: cannot use column {field.column!r}: {error}."
+            raise UnusableColumn(text).about(field.column, str(error), is_of_type=batch is None) from None
 
 
 def _derive(
@@ -280,7 +308,8 @@ def _derive(
     for operand in field.formula.operands:
         name, unfit = operand.field.name, np.zeros(count, bool)
         cells, misfits = formulas.as_operand(typed[name], operand)
-        for fault in (*faults[name], Fault(misfits, "does not fit", operand.field.column, typed[name])):
+        raw = faults[name][-1].cells if faults[name] else typed[name]
+        for fault in (*faults[name], Fault(misfits, "does not fit", operand.field.column, raw)):
             unfit |= fault.rows
             use = "" if operand.field.formula else f", and {field.column!r} takes it as {operand.type}"
             found += [] if operand.is_lenient else [replace(fault, reason=fault.reason + use)]
@@ -320,7 +349,7 @@ def _check_cell_sizes(cells: pa.Array) -> None:
             raise Unreadable(f"a cell has {sizes[row]:,} bytes, and the limit is {limit} MiB", row)
 
 
-def _spelt(cells: pa.Array, rows: np.ndarray) -> list[str | None]:
+def spelt_cells(cells: pa.Array, rows: np.ndarray) -> list[str | None]:
     """Return the cells of the given rows as short text, for the rejects file."""
     chosen = arrays.plain(cells).take(rows)
     if arrays.is_list(chosen.type):

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import tensorflow as tf
 
 from shardmill.arrays import floats, is_list, lengths_of, pad, plain
-from shardmill.errors import DataError
+from shardmill.reading.typed_rows import UnusableColumn
 from shardmill.serving.served import Served, signature_name
 from shardmill.storage.files import plainly_named
 
@@ -56,6 +56,10 @@ class LoadedModel:
         features = self.module._features.concrete_functions[0].structured_outputs
         self.made_bytes = row_bytes_of(features) + row_bytes_of(self.serve.structured_outputs)
 
+    def takes_pixels(self, image: str) -> bool:
+        """Tell whether the model takes an image feature as arrays of pixels, and not as files."""
+        return self.specs[signature_name(image)].dtype == tf.uint8
+
     def request(self, inputs: Mapping[str, pa.Array]) -> dict[str, tf.Tensor]:
         """Return the signature's tensors for `inputs`, which has the typed cells of each of `fields`.
 
@@ -65,9 +69,10 @@ class LoadedModel:
         for name, field in self.fields.items():
             cells, key, lengths_key = inputs[name], signature_name(name), signature_name(f"{name}_lengths")
             spec, lengths = self.specs[key], lengths_of(cells) if is_list(cells.type) else None
-            if field.kind == "image" and (lengths is None) == (spec.dtype == tf.uint8):
-                form = "arrays of pixels" if spec.dtype == tf.uint8 else "image files"
-                raise DataError(f"The model was trained on {form}, so {field.column!r} must hold those.")
+            if field.kind == "image" and (lengths is None) == self.takes_pixels(name):
+                why = f"was trained on {'arrays of pixels' if self.takes_pixels(name) else 'image files'}"
+                error = UnusableColumn(f"The model {why}, so {field.column!r} must hold those.")
+                raise error.about(field.column, f"the model {why}", is_of_type=True)
             flat = plain(cells if lengths is None else cells.flatten())
             values = floats(flat) if spec.dtype == tf.float64 else flat.to_numpy(zero_copy_only=False)
             # A `preprocessing_fn` may have an input of its own that is called NAME_lengths.

@@ -72,6 +72,7 @@ class VersionRecord(Record):
     inputs: list[dict[str, str]] | None = None
     rows: RowCounts | None = None
     spec: dict[str, Any] | None = None
+    folder: str | None = None  # the spec's, from which the paths of any tables start
     code: dict[str, Any] | None = None
     libraries: dict[str, str | None] | None = None
     # The models that rollbacks have taken out of service, and that no run may bring back unasked.

@@ -72,7 +72,7 @@ def _about_classes(classes: tuple[str, ...], probability: np.ndarray) -> dict[st
     """Return the predicted class's probability, and the names of all classes unless they are too many."""
     columns = {"confidence": pa.array(probability.max(axis=1))}
     if len(classes) <= _LISTED_CLASSES:
-        columns["classes"] = pa.repeat(pa.scalar(classes, pa.list_(pa.string())), len(probability))
+        columns["classes"] = pa.array([classes], pa.list_(pa.string())).take(np.zeros(len(probability), int))
     return columns
 
 

@@ -12,6 +12,7 @@ import pydantic
 from shardmill.errors import listing
 from shardmill.features.registry import feature_field
 from shardmill.reading.fields import TIME, Field
+from shardmill.serving.dialect import Dialect
 from shardmill.spec.label import TASK_OPTIONS, LabelSpec
 from shardmill.spec.pipeline import Feature
 from shardmill.storage.files import StorePath
@@ -41,6 +42,7 @@ class Served(pydantic.BaseModel):
     learner: str = "neural"  # the one that trained the model
     # The fields that are derived or looked up, by name. For these, `features` and `label` give only the type.
     computed: dict[str, Field] = pydantic.Field(default_factory=dict, exclude_if=operator.not_)
+    dialect: Dialect | None = None  # the first release did not record it
 
     def save(self, model: Path) -> None:
         """Write the record into a SavedModel's folder."""

@@ -76,6 +76,12 @@ class Reject:
     column: str | None = None  # None where the row as a whole is at fault
     value: str | None = None
 
+    @property
+    def clause(self) -> str:
+        """What is wrong, with the column and the value."""
+        subject = "the row" if self.column is None else f"column {self.column!r}"
+        return f"{subject}{'' if self.value is None else f' ({shown(self.value)})'} {self.reason}"
+
 
 def too_many_rejected(name: str, rejected: int, read: int, limit: float, first: Reject) -> str | None:
     """Return why the partition is refused, or None if its share of rejected rows is within `limit`.
@@ -84,11 +90,9 @@ def too_many_rejected(name: str, rejected: int, read: int, limit: float, first: 
     """
     if rejected / read <= limit:
         return None
-    subject = "the row" if first.column is None else f"column {first.column!r}"
-    value = "" if first.value is None else f" ({shown(first.value)})"
     return (
         f"{name}: {rejected:,} of {read:,} rows cannot be read, more than checks.max_rejected ({limit:g}) "
-        f"allows. At {first.place}, {subject}{value} {first.reason}. {_likely_cure(first)}"
+        f"allows. At {first.place}, {first.clause}. {_likely_cure(first)}"
         "Mend the rows, list the source's spellings of `missing`, or raise the limit."
     )
 
@@ -155,6 +159,8 @@ class Source(ABC):
     cheap_to_list: ClassVar[bool] = True
     # Whether people type its cells, so that they need trimming and `NA` means missing.
     hand_typed: ClassVar[bool] = False
+    # Whether a row may leave out the columns in which it has no value, as a JSON object does.
+    omits_missing_cells: ClassVar[bool] = False
     # For `shardmill init`: whether a label is a class even if it is spelt as a number, as a folder's name is.
     labels_are_classes: ClassVar[bool] = False
     # For `shardmill init`: the columns that the source itself adds and that make no feature, each with why.

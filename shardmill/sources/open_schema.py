@@ -29,6 +29,8 @@ class Span:
 class OpenSchemaSource(FileSource):
     """A source that finds its schema by reading rows. A subclass gives `pieces`, as spans, and `batches`."""
 
+    omits_missing_cells = True
+
     @abstractmethod
     def batches(self, partition: Partition, span: Span, batch_bytes: int) -> Iterator[Batch]:
         """Yield the span's rows. Each batch has the columns, and the types, that its own rows show."""

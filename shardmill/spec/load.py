@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic_core import ErrorDetails, to_jsonable_python
 from ruamel.yaml import YAML, ScalarNode, YAMLError
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.error import MarkedYAMLError
@@ -17,6 +17,8 @@ from shardmill.spec.base import types_in
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SourceSpec
 from shardmill.storage.objects.names import is_url
+
+GivenSpec = str | os.PathLike[str] | Mapping[str, Any]
 
 _QUOTE_IT = "Put the value in single quotes."
 # The advice for each phrase that the YAML library's complaint may hold. The first that matches is used.
@@ -75,24 +77,45 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise SpecError(f"{origin}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
 
 
-def load_spec(path: str | os.PathLike[str], overrides: Mapping[str, Any] | None = None) -> Spec:
-    """Read and check a spec file. Raise a `SpecError` with a line for each mistake.
+def load_spec(given: GivenSpec, overrides: Mapping[str, Any] | None = None) -> Spec:
+    """Check a spec from its file, or from a dictionary. Raise a `SpecError` with a line for each mistake.
 
-    `overrides` maps dotted keys, such as `train.epochs` or `sources.0.path`, to values that replace the
-    file's.
+    A dictionary's paths start from the working folder. `overrides` maps dotted keys, such as `train.epochs`
+    or `sources.0.path`, to values that replace the spec's.
     """
-    file = Path(path)
+    file = None if isinstance(given, Mapping) else Path(given)
+    document = _read(file) if file else _as_json(given)
+    for key, value in (overrides or {}).items():
+        document = _overridden(document, key.split("."), value, key)
+    if file is None:
+        spec = make_spec(document, Path.cwd())
+        if spec.train.launch:
+            raise SpecError("train.launch: the other machine must read the spec, so save it as a file.")
+        return spec
+    spec = make_spec(document, file.absolute().parent, str(file))
+    spec._name = file.name
+    return spec
+
+
+def _as_json(spec: object) -> Any:
+    """Return a copy of a dictionary in which paths, tuples and NumPy's values are as YAML would give them."""
+
+    def plain(value: Any) -> Any:
+        if not (isinstance(value, Mapping) or hasattr(value, "tolist")):
+            raise SpecError(f"spec: a {type(value).__name__} cannot be a value. Give text, numbers or lists.")
+        return dict(value) if isinstance(value, Mapping) else value.tolist()
+
+    return to_jsonable_python(spec, fallback=plain)
+
+
+def _read(file: Path) -> dict[str, Any]:
     try:
         document = parse_yaml(file.read_bytes(), str(file))
     except OSError as error:
         raise SpecError(f"Cannot read the spec {file}: {error.strerror}.") from None
     if not isinstance(document, dict):
         raise SpecError(f"{file}: a spec is a YAML mapping with `name`, `sources` and `features`.")
-    for key, value in (overrides or {}).items():
-        document = _overridden(document, key.split("."), value, key)
-    spec = make_spec(document, file.absolute().parent, str(file))
-    spec._name = file.name
-    return spec
+    return document
 
 
 def make_spec(document: dict[str, Any], folder: Path, origin: str = "spec") -> Spec:

@@ -75,6 +75,26 @@ class Matches(Record):
         return self.matched / max(self.rows, 1)
 
 
+class Settled(Record):
+    """What rows have shown of how their source spells things, where its options may leave that open."""
+
+    decimals: list[str] = Field(default_factory=list)  # the marks that were given or found
+    date_formats: dict[str, list[str]] = Field(default_factory=dict)  # by field
+    class_ids: list[str] = Field(default_factory=list)  # the columns in which -1 means no class
+
+    @classmethod
+    def total(cls, parts: Sequence["Settled"]) -> "Settled":
+        """Join what several parts have settled."""
+        return cls(
+            decimals=sorted({mark for each in parts for mark in each.decimals}),
+            date_formats=merge_kept(each.date_formats for each in parts),
+            class_ids=sorted({column for each in parts for column in each.class_ids}),
+        )
+
+    def __bool__(self) -> bool:
+        return bool(self.decimals or self.date_formats or self.class_ids)
+
+
 class IngestInfo(Record):
     """What one partition holds, once it is ingested, looked up or cut by time."""
 
@@ -86,6 +106,7 @@ class IngestInfo(Record):
     profile: str | None
     filtered: int = 0  # the rows that `where` left out, which `rows` does not count
     matches: dict[str, Matches] = Field(default_factory=dict)  # by table
+    settled: Settled = Field(default_factory=Settled)
 
 
 class ReportedFinding(Record):
@@ -203,7 +224,7 @@ def sum_counts(parts: Iterable[dict[str, int]]) -> dict[str, int]:
 
 
 def merge_kept(parts: Iterable[dict[str, list[str]]]) -> dict[str, list[str]]:
-    """Join the `IngestInfo.kept` of several parts: for each column, all that any part has seen, sorted."""
+    """Join mappings such as `IngestInfo.kept`: for each column, all that any part has seen, sorted."""
     dtypes: dict[str, list[str]] = {}
     for part in parts:
         for name, seen in part.items():

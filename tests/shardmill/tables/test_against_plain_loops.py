@@ -9,9 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from shardmill.reading.typed_rows import PartitionReader
 from shardmill.spec.tables import AGGREGATE_OPTIONS
 from shardmill.tables import reach
 from shardmill.tables.aggregates import AGGREGATES
+from shardmill.tables.finding import with_values
+from shardmill.tables.held import HeldTable
+from tests.support.reading import as_python
 from tests.support.tables import ingested, rows_of, write_csv
 
 ZONES = [UTC, ZoneInfo("Asia/Kolkata"), ZoneInfo("America/New_York")]
@@ -60,7 +64,7 @@ def save(folder, rows, events, seed):
     pq.write_table(pa.Table.from_pylist(last), folder / "events.parquet")
 
 
-def look_up(folder, has_known):
+def ingest(folder, has_known):
     features = {}
     for span, seconds in REACHES.items():
         common = {"from": "events", "over": seconds and f"{seconds}s"}
@@ -83,7 +87,28 @@ def look_up(folder, has_known):
         "known": "known" if has_known else None,
     }
     tables = {"events": table, "recent": table | {"within": "10m"}}
-    return rows_of(ingested(folder, features, sources={"path": "rows/*.csv"}, time="at", tables=tables))
+    return ingested(folder, features, sources={"path": "rows/*.csv"}, time="at", tables=tables)
+
+
+def look_up(folder, has_known):
+    return rows_of(ingest(folder, has_known))
+
+
+def in_memory(run, step):
+    """Look the run's rows up again as `load` does, so many at a time, and return them by their ids."""
+    reading, found = run.plan.tasks[0].reading, {}
+    tables = [
+        HeldTable(use, run.spec.tables[use.join.table].sources, run.spec.folder, 0) for use in reading.uses
+    ]
+    for task in run.plan.tasks:
+        for piece in task.source.pieces(task.partition):
+            for typed in PartitionReader(task.source, task.partition, reading).read(piece):
+                for own in (typed.rows[start : start + step] for start in range(0, len(typed.rows), step)):
+                    for row in with_values(
+                        own, [each.find(own) for each in tables], reading
+                    ).rows.to_pylist():
+                        found[int(row["id"])] = {name: as_python(value) for name, value in row.items()}
+    return found
 
 
 def seen_after(event, has_known):
@@ -139,13 +164,13 @@ def test_every_lookup_equals_a_loop_over_the_rows(tmp_path, monkeypatch, seed, h
     save(tmp_path, rows, events, seed)
     if seed % 2:
         cut_work_small(monkeypatch)
-    found = look_up(tmp_path, has_known)
+    found, held = rows_of(run := ingest(tmp_path, has_known)), in_memory(run, step=(9, 1000)[seed % 2])
     assert list(found) == [row["id"] for row in rows]
     for row in rows:
         for name, value in plain_answer(row, events, has_known).items():
             is_rounded = name.startswith(("sum", "mean")) and value is not None
             expected = pytest.approx(value, rel=1e-14, abs=1e-15) if is_rounded else value
-            assert found[row["id"]][name] == expected, (row, name)
+            assert held[row["id"]][name] == found[row["id"]][name] == expected, (row, name)
 
 
 @pytest.mark.parametrize(("seed", "has_known"), [(5, False), (6, True)])
