@@ -1,7 +1,7 @@
 PYTHON ?= python3.11
 BIN := .venv/bin
 
-.PHONY: setup demo test test-quick test-cluster lint constraints bench chaos
+.PHONY: setup demo test test-quick test-cluster test-clients lint constraints bench chaos
 
 setup: .venv/.installed
 
@@ -45,6 +45,14 @@ ENGINE ?= flink
 test-cluster: setup .cluster/$(ENGINE)-jars/.fetched $(if $(filter flink,$(ENGINE)),.cluster/flink/.fetched)
 	SHARDMILL_TEST_ENGINE=$(ENGINE) unshare --net --map-root-user sh -c 'ip link set lo up && exec "$$@"' sh \
 		$(BIN)/python -m pytest tests/cluster/cluster_checks.py $(ARGS)
+
+.venv-clients/.installed: tests/clients/requirements.txt | setup
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --requirement $<
+	touch $@
+
+test-clients: setup .venv-clients/.installed
+	$(BIN)/python -m pytest tests/clients/client_checks.py $(ARGS)
 
 chaos: setup
 	$(BIN)/python -m tests.chaos $(or $(KILLS),50)

@@ -119,7 +119,7 @@ async def _load(url: str, bodies: list[bytes], clients: int, seconds: float) -> 
 
 
 def _plain_handler(kind: str, spec: str) -> None:
-    """Serve a handler that builds a DataFrame, and gives it to `load`'s model or straight to the SavedModel."""
+    """Serve a handler that builds a DataFrame, and gives it to `load`'s model or to the SavedModel."""
     import fastapi
     import pandas as pd
     import tensorflow as tf

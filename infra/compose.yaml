@@ -1,4 +1,5 @@
-# A Prefect server on PostgreSQL, and a worker for the pool `shardmill`. See docs/guides/scheduling.md.
+# A Prefect server on PostgreSQL, a worker for the pool `shardmill`, and with `--profile serve` the live model.
+# See docs/guides/scheduling.md.
 name: shardmill
 
 x-shardmill: &shardmill
@@ -53,6 +54,17 @@ services:
     volumes:
       - ${PROJECT:?give the absolute path of the folder that holds pipeline.yaml}:/project
       - ./prefect.yaml:/etc/shardmill/prefect.yaml:ro
+
+  model:
+    <<: *shardmill
+    profiles: [serve]
+    command: [shardmill, serve, /project/pipeline.yaml, --host, 0.0.0.0]
+    user: ${PROJECT_USER:-1000}
+    environment:
+      SHARDMILL_SERVE_TOKEN: ${SHARDMILL_SERVE_TOKEN:-}  # without one, the server says so and does not start
+    ports: ["127.0.0.1:8501:8501"]
+    volumes: ["${PROJECT:?give the absolute path of the folder that holds pipeline.yaml}:/project:ro"]
+    stop_grace_period: 30s
 
 volumes:
   database:

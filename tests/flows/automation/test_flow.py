@@ -164,3 +164,29 @@ def test_without_json_standard_output_is_empty(tmp_path):
     done = shardmill(tmp_path, "run", "absent.yaml")
     assert (done.returncode, done.stdout) == (2, "")
     assert "absent.yaml" in done.stderr
+
+
+@pytest.mark.server
+def test_a_spec_may_be_a_dictionary_and_its_first_rows_a_frame(server, tmp_path):
+    code = """
+import pathlib, numpy, shardmill
+sources = [{"path": pathlib.Path("rows.csv"), "split": "train"}]
+tags = {"type": "category_list", "top_k": numpy.int64(5)}
+features = {"id": "keep", "size": {"type": "number", "scale": "none"}, "tags": tags}
+spec = {"name": "notebook", "sources": sources, "features": features}
+assert shardmill.run(spec, overrides={"dataset.layout": "blocks"})["outcome"] == "done"
+data = shardmill.Dataset.open(spec)
+head = data.head(rows=2)
+assert head[["id", "size"]].to_dict("list") == {"id": ["a", "b"], "size": [1, 2]}
+assert [list(each) for each in head["tags_mask"]] == [[True, True], [True, False]]
+assert len(data.head()) == 3 and list(data.head("eval")) == list(head) and data.head(rows=0).empty
+try:
+    shardmill.run(spec | {"featurs": {}})
+except shardmill.ShardmillError as error:
+    assert error.summary["outcome"] == "bad_spec" and "Did you mean 'features'" in str(error)
+    print("refused")
+"""
+    (tmp_path / "rows.csv").write_text('id,size,tags\na,1,"[1, 2]"\nb,2,[1]\nc,3,\n')
+    assert (
+        subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, env=server).strip() == b"refused"
+    )
