@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +51,7 @@ class Sample:
     def __init__(self, sources: Sequence[Listed]) -> None:
         self.sources = sources
         self._cells: dict[int, dict[str, pa.Array]] = {}
+        self.guess = cache(self._guess)
 
     @cached_property
     def _partitions(self) -> list[tuple[Source, Partition]]:
@@ -79,7 +80,7 @@ class Sample:
                 return typed.rows.slice(0, _ROWS).filter(typed.usable[:_ROWS])
         return None
 
-    def guess(self, column: str, time_format: str | None = None) -> Guess:
+    def _guess(self, column: str, time_format: str | None) -> Guess:
         """Return the types that suit the column in the first partition that has values in it."""
         for place, (source, _) in enumerate(self._partitions):
             known = self._cells.setdefault(place, {})

@@ -228,8 +228,9 @@ class Scope:
                 formula, sql_type = self._formula(earlier, types)
                 field = Field("", earlier.name, "cells", formula=formula).named_by_content()
             else:
-                sql_type = types[name]
-                field = formulas.operand_field(name, sql_type, self._time_format(name))
+                sql_type, guess = types[name], self._guess(name)
+                is_whole = guess.has_values and guess.types[0] == "BIGINT"
+                field = formulas.operand_field(name, sql_type, self._time_format(name), is_whole)
             is_lenient = not earlier and name in expression.casts and expression.casts[name].is_lenient
             operands.append(Operand(name, sql_type, field, is_lenient))
         formula = Formula(expression.sql, tuple(operands))

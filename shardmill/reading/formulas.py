@@ -7,9 +7,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import sql
-from shardmill.arrays import flags, floats
-from shardmill.reading.cells import Unreadable
+from shardmill.arrays import flags, floats, plain
+from shardmill.reading.cells import Unreadable, decoded
 from shardmill.reading.fields import Field, Formula, Kind, Operand
+from shardmill.spellings import one_spelling
 
 # The SQL types that Shardmill's own parsers read, and the kind of field that gives each. A column of any
 # other type is taken as its source holds it.
@@ -27,9 +28,12 @@ _DAY_SECONDS = 86_400
 _ROWS = "\x01rows"
 
 
-def operand_field(column: str, sql_type: str, time_format: str | None = None) -> Field:
-    """Return the field that reads a source's column for use as `sql_type`."""
-    kind = _KINDS.get(sql_type, "cells")
+def operand_field(column: str, sql_type: str, time_format: str | None, is_whole: bool) -> Field:
+    """Return the field that reads a source's column for use as `sql_type`.
+
+    As text, a column of whole numbers is spelt as a category is, so that `7.0` is `7`.
+    """
+    kind = "token" if is_whole and sql_type == "VARCHAR" else _KINDS.get(sql_type, "cells")
     if kind == "timestamp":
         return Field("", column, kind, format=time_format, zoned=sql_type == "TIMESTAMPTZ").named_by_content()
     return Field("", column, kind, raw=kind == "text").named_by_content()
@@ -38,8 +42,9 @@ def operand_field(column: str, sql_type: str, time_format: str | None = None) ->
 def as_operand(typed: pa.Array, operand: Operand) -> tuple[pa.Array, np.ndarray]:
     """Return what an operand's field has read in the operand's SQL type, and which cells do not fit that."""
     kind, fits = operand.field.kind, np.ones(len(typed), bool)
-    if kind == "text":
-        return pc.if_else(pc.equal(typed, ""), None, typed), ~fits
+    if kind in ("text", "token"):
+        text = typed if kind == "text" else decoded(one_spelling(plain(typed)))
+        return pc.if_else(pc.equal(text, ""), None, text), ~fits
     if kind not in ("number", "timestamp"):
         return typed, ~fits
     values = floats(typed)

@@ -79,7 +79,7 @@ def test_a_column_has_one_type_in_all_files_however_they_were_saved(tmp_path):
 
 
 def test_text_that_is_used_as_text_keeps_its_spelling(tmp_path):
-    saved(tmp_path, "id,zip,size,day,clock,big\n1,10001,1.10,01/13/2024,10:30,1\n", "rows/1.csv")
+    saved(tmp_path, "id,zip,size,day,clock,big\n1,10001.0,1.10,01/13/2024,10:30,1\n", "rows/1.csv")
     saved(tmp_path, f"id,zip,size,day,clock,big\n2,02134,3,01/14/2024,11:30,{2**53 + 1}\n", "rows/2.csv")
     cases = {
         "zip": ["10001", "02134"],
