@@ -41,6 +41,7 @@ class Habits:
     missing: list[str] | None = None
     trim: bool | None = None
     decimal: str | None = None  # None until the spec or the rows settle it
+    has_points: bool = False  # its numbers have been as programs write them, so nothing had to be settled
     date_formats: dict[str, list[str]] = field(default_factory=dict)  # settled so far, by field
     folders: tuple[StorePath, ...] = ()  # what its paths to images may be relative to
     usual: Settled = field(default_factory=Settled)  # in a model's training data; it decides what is in doubt

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import sql
-from shardmill.arrays import flags, floats, plain
+from shardmill.arrays import flags, floats, is_text, plain
 from shardmill.reading.cells import Unreadable, decoded
 from shardmill.reading.fields import Field, Formula, Kind, Operand
 from shardmill.spellings import one_spelling
@@ -45,6 +45,10 @@ def as_operand(typed: pa.Array, operand: Operand) -> tuple[pa.Array, np.ndarray]
     if kind in ("text", "token"):
         text = typed if kind == "text" else decoded(one_spelling(plain(typed)))
         return pc.if_else(pc.equal(text, ""), None, text), ~fits
+    if kind == "cells" and not operand.field.formula and typed.null_count < len(typed):
+        given = "cell <> ''" if is_text(typed.type) else "cell IS NOT NULL"
+        misfit = f"{given} AND TRY_CAST(cell AS {operand.type}) IS NULL"
+        return typed, flags(_evaluated(f"SELECT {misfit} FROM batch", {"cell": typed}))
     if kind not in ("number", "timestamp"):
         return typed, ~fits
     values = floats(typed)
@@ -84,19 +88,24 @@ def compute(formula: Formula, operands: Mapping[str, pa.Array], count: int) -> t
 
     A number that is not finite becomes missing.
     """
-    import duckdb
-
-    connection = sql.for_expressions()
-    connection.register("batch", pa.table({**operands, _ROWS: pa.nulls(count)}))
-    try:
-        lists = connection.sql(select(formula, "batch")).to_arrow_table().column(0).combine_chunks()
-    except duckdb.Error as error:
-        raise Unreadable(str(error).splitlines()[0].rstrip(".")) from None
-    finally:
-        connection.unregister("batch")
+    lists = _evaluated(select(formula, "batch"), {**operands, _ROWS: pa.nulls(count)})
     failed = flags(lists.is_null())
     cells = lists.flatten()
     cells = cells.take(pa.array(np.cumsum(~failed) - 1, mask=failed)) if failed.any() else cells
     return (
         pc.if_else(pc.is_finite(cells), cells, None) if pa.types.is_floating(cells.type) else cells
     ), failed
+
+
+def _evaluated(query: str, columns: Mapping[str, pa.Array]) -> pa.Array:
+    """Return the one column of a query over `batch`, which has these columns."""
+    import duckdb
+
+    connection = sql.for_expressions()
+    try:
+        connection.register("batch", pa.table(columns))
+        return connection.sql(query).to_arrow_table().column(0).combine_chunks()
+    except duckdb.Error as error:
+        raise Unreadable(str(error).splitlines()[0].rstrip(".")) from None
+    finally:
+        connection.unregister("batch")

@@ -225,7 +225,7 @@ class PartitionReader:
         rows = pa.record_batch({field.name: typed[field.name] for field in self.fields})
         splits, read = self._splits(cells, typed, habits, count), count + len(batch.rejects) - filtered
         settled = Settled(
-            decimals=[habits.decimal] if habits.decimal else [],
+            decimals=[habits.decimal] if habits.decimal else [LIKELY_POINT] * habits.has_points,
             date_formats={name: formats for name, formats in habits.date_formats.items() if formats},
             class_ids=[*self._class_ids.intersection(self._names.values())],
         )
@@ -265,12 +265,14 @@ class PartitionReader:
         if habits.decimal is None:
             slow = [column for field, column in text.items() if quick[field] is None]
             hints = (pc.any(pc.match_substring_regex(each, r",|\.\d{3}\.")).as_py() for each in slow)
-            if batch.may_use_decimal_comma or habits.usual.decimals == [","] or any(hints):
+            if batch.may_use_decimal_comma or any(hints):
                 with self._explained(None, batch):
                     numbers.settle_decimal(((field.column, column) for field, column in text.items()), habits)
         if habits.decimal == ",":
             return {}
         parsed = {field: found for field, found in quick.items() if found is not None}
+        if habits.decimal is None and not habits.has_points:
+            habits.has_points = any((found > np.floor(found)).any() for found in parsed.values())
         return {field.name: pa.array(found) for field, found in parsed.items() if field.kind == "number"}
 
     def _splits(

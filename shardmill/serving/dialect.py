@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import Field
 
-from shardmill.reading.cells import LIKELY_POINT, MISSING, Habits
+from shardmill.reading.cells import EITHER_MARK, LIKELY_POINT, MISSING, Habits
 from shardmill.reading.typed_rows import habits_of
 from shardmill.sources.base import Source
 from shardmill.sources.registry import SOURCES, format_of
@@ -56,10 +56,12 @@ class Dialect(Record):
         return cls(sources=recorded or [SourceDialect(format="csv")])
 
     @property
-    def decimal(self) -> str | None:
-        """The decimal mark, or None unless exactly one was given or found."""
+    def decimal(self) -> str:
+        """The decimal mark, or how to read each cell by its own if there were both or none for sure."""
         marks = {*self.settled.decimals, *filter(None, (each.decimal for each in self.sources))}
-        return marks.pop() if len(marks) == 1 else None
+        if "," in marks:
+            return "," if len(marks) == 1 else EITHER_MARK
+        return "." if "." in marks else LIKELY_POINT
 
     @property
     def units(self) -> dict[str, str]:
@@ -85,7 +87,7 @@ class Dialect(Record):
         What is missing or trimmed is as in training. The decimal mark and the order of dates describe a file,
         so those of training decide only what the source's own rows leave in doubt.
         """
-        usual = self.settled.model_copy(update={"decimals": [*filter(None, [self.decimal])]})
+        usual = self.settled.model_copy(update={"decimals": [self.decimal] * (self.decimal in (".", ","))})
         own = replace(habits_of(source), usual=usual)
         alike = [each for each in self.sources if each.format == source.name]
         if any((each.missing, each.trim) != (alike[0].missing, alike[0].trim) for each in alike):
@@ -105,6 +107,4 @@ class Dialect(Record):
         has_defaults = any(each.kind.hand_typed and each.missing is None for each in self.sources)
         missing = sorted(set(MISSING if has_defaults else ()).union(*listed)) if listed else None
         trim = any(each.kind.hand_typed if each.trim is None else each.trim for each in self.sources)
-        return Habits(
-            has_defaults, missing, trim, self.decimal or LIKELY_POINT, usual=self.settled, is_fixed=True
-        )
+        return Habits(has_defaults, missing, trim, self.decimal, usual=self.settled, is_fixed=True)

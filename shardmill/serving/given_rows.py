@@ -8,6 +8,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -18,11 +19,10 @@ import pyarrow as pa
 from shardmill.errors import DataError, suggest
 from shardmill.reading.spark_vectors import parts_of
 from shardmill.sources.arrow_columns import flat_rows, leaves
-from shardmill.sources.base import Reject, match_columns
+from shardmill.sources.base import Reject, match_columns, plain_name
 
 Cells: TypeAlias = pa.Array | list[Any]
 
-_ABSENT = object()
 _DEEPEST = 16
 _NULLS = {type(None), type(pd.NA), type(pd.NaT)}
 _SEQUENCES = (list, tuple, np.ndarray)
@@ -111,11 +111,24 @@ def _cells_of(record: Any, wanted: Wanted) -> dict[str, Any] | Reject:
         return Reject("", f"has a column twice ({error})")
     cells = {name: flat[own] for name, own in names.items()}
     for name in _lacking(wanted.columns, names):
-        parent = flat.get(name.rpartition(".")[0], _ABSENT)  # an inner object that is null has null cells
-        if name not in wanted.defaults and parent is not None:
+        in_null = (
+            _is_within(name, outer) and _kind(value, _DEEPEST) is None for outer, value in flat.items()
+        )
+        if name not in wanted.defaults and not any(in_null):
             return Reject("", "is not among the row's columns. For a missing value, give null", name)
         cells[name] = wanted.defaults.get(name)
     return cells
+
+
+def _is_within(column: str, outer: str) -> bool:
+    return plain_name(column).startswith(f"{plain_name(outer)}.")
+
+
+def _holds_records(name: str, first: list[Any], wanted: Wanted) -> bool:
+    """Tell whether a table's column must be taken apart. `first` has its first value, if it has any."""
+    if not first:
+        return any(_is_within(each, name) for each in wanted.columns)
+    return isinstance(first[0], Mapping) and any(_is_within(f"{each}.", name) for each in wanted.columns)
 
 
 def _flattened(record: Mapping[Any, Any], prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -143,12 +156,14 @@ def from_frame(frame: pd.DataFrame, wanted: Wanted) -> GivenRows:
     given: list[tuple[str, Any]] = [(str(name), column) for name, column in frame.items()]
     levels = (name for name in frame.index.names if name is not None and name not in frame.columns)
     given += [(str(name), frame.index.get_level_values(name).to_series()) for name in levels]
-    outer = {name.partition(".")[0] for name in _lacking(wanted.columns, dict.fromkeys(dict(given), ""))}
-    for name, column in [each for each in given if each[0] in outer and each[1].dtype.kind == "O"]:
-        inner = [
-            dict(_flattened(each, f"{name}.", 1)) if isinstance(each, Mapping) else {} for each in column
-        ]
-        given += pd.DataFrame(inner, dtype=object).items()
+    objects = (
+        (name, column)
+        for name, column in given
+        if column.dtype == object or isinstance(column.dtype, pd.ArrowDtype)
+    )
+    if any(_holds_records(name, column.dropna().head(1).tolist(), wanted) for name, column in objects):
+        names_and_cells = zip(*([(name, cell) for cell in column] for name, column in given), strict=True)
+        return from_records(list(map(dict, names_and_cells)), wanted)
     names, columns = _names_in_table([name for name, _ in given], wanted), dict(given)
     cells: dict[str, Cells] = {}
     for name, own in names.items():
@@ -161,7 +176,10 @@ def from_frame(frame: pd.DataFrame, wanted: Wanted) -> GivenRows:
 
 def from_arrow(batch: pa.RecordBatch, wanted: Wanted) -> GivenRows:
     """Take the wanted columns of Arrow's rows. Raise DataError if they lack one."""
-    names = _names_in_table([each.name for each in leaves(batch.schema)], wanted)
+    fields = list(leaves(batch.schema))
+    if any(each.type == pa.null() and _holds_records(each.name, [], wanted) for each in fields):
+        return from_records(batch.to_pylist(), wanted)
+    names = _names_in_table([each.name for each in fields], wanted)
     flat = flat_rows(batch, names.values())
     return GivenRows(
         len(batch), _with_defaults({name: flat[own] for name, own in names.items()}, wanted, len(batch))
@@ -207,6 +225,8 @@ def _kind(value: Any, depth: int) -> object:
         return list, frozenset(
             {_kind(each, depth + 1) for each in (value[:1] if is_plain else value)} - {None}
         )
+    if isinstance(value, Decimal):
+        return Decimal, value.as_tuple().exponent
     if isinstance(value, datetime):
         return datetime, value.tzinfo
     return float if type(value) is int else type(value)

@@ -78,7 +78,7 @@ class Matches(Record):
 class Settled(Record):
     """What rows have shown of how their source spells things, where its options may leave that open."""
 
-    decimals: list[str] = Field(default_factory=list)  # the marks that were given or found
+    decimals: list[str] = Field(default_factory=list)  # the marks that were given, found or likely
     date_formats: dict[str, list[str]] = Field(default_factory=dict)  # by field
     class_ids: list[str] = Field(default_factory=list)  # the columns in which -1 means no class
 

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ from shardmill.reading.typed_rows import PartitionReader
 from shardmill.sources.base import Partition, Reject, Source, too_many_rejected
 from shardmill.sources.registry import traits_of
 from shardmill.spec.sources import SourceSpec
-from shardmill.storage.fingerprints import StampsOnly
+from shardmill.storage.fingerprints import Stamp, StampsOnly
 from shardmill.storage.objects.names import is_url
 from shardmill.tables import finding
 from shardmill.tables.catalog import open_listed
@@ -26,16 +26,23 @@ from shardmill.tables.catalog import open_listed
 # How long a listing holds for a table in a database or a bucket. Local files are cheap to list at any time.
 _REMOTE_SECONDS = 60
 
+Identity = tuple[str, str, tuple[Stamp, ...]]  # a partition's name, and what changes whenever it does
+
 
 @dataclass(frozen=True)
 class _Content:
     """A table's rows as `finding` takes them, and an index of them by key and time."""
 
     events: pa.RecordBatch  # in the order of the partitions
-    parts: dict[Hashable, slice]  # where each partition's are, by what changes whenever it does
+    parts: dict[Identity, slice]  # where each partition's are
     order: np.ndarray
     keys: np.ndarray  # in that order, as are the times
     times: np.ndarray
+
+    @property
+    def names_with_rows(self) -> set[str]:
+        """The names of the partitions that have any rows."""
+        return {identity[0] for identity, rows in self.parts.items() if rows.stop > rows.start}
 
 
 class HeldTable:
@@ -66,14 +73,14 @@ class HeldTable:
     def _read_changes(self, stack: ExitStack) -> None:
         old, columns = self._content, self._use.reading.columns
         sources = [open_listed(each, self._folder, columns, StampsOnly(), stack) for each in self._sources]
-        listed: dict[Hashable, tuple[Source, Partition]] = {
-            (part.name, part.fingerprint, *part.stamps.values()): (each.source, part)
+        listed: dict[Identity, tuple[Source, Partition]] = {
+            (part.name, part.fingerprint, tuple(part.stamps.values())): (each.source, part)
             for each in sources
             for part in each.partitions
         }
         if list(listed) == list(old.parts):
             return
-        parts, size = dict[Hashable, list[pa.RecordBatch]](), 0
+        parts, size = dict[Identity, list[pa.RecordBatch]](), 0
         for identity, (source, partition) in listed.items():
             parts[identity] = []
             for events in (
@@ -90,6 +97,8 @@ class HeldTable:
     def _read(self, source: Source, partition: Partition) -> Iterator[pa.RecordBatch]:
         """Yield those of a partition's rows that some row could see."""
         reader, read, rejects = PartitionReader(source, partition, self._use.reading), 0, list[Reject]()
+        if reader.is_empty and partition.name in self._content.names_with_rows:
+            raise DataError(f"{partition.name} has become empty, as a file is while it is rewritten.")
         for piece in () if reader.is_empty else source.pieces(partition):
             for typed in reader.read(piece):
                 read, rejects = read + typed.read, rejects + typed.rejects
@@ -101,7 +110,7 @@ class HeldTable:
         ):
             raise DataError(why)
 
-    def _indexed(self, parts: dict[Hashable, list[pa.RecordBatch]]) -> _Content:
+    def _indexed(self, parts: dict[Identity, list[pa.RecordBatch]]) -> _Content:
         join = self._use.join
         events = pa.concat_batches(
             [each for own in parts.values() for each in own] or [finding.no_events(self._use)]

@@ -101,6 +101,14 @@ def test_derived_text_is_not_taken_to_have_the_sources_decimal_comma(tmp_path):
     assert column(run, "point") == column(run, "comma") == [1.5] and run.summary["rows"]["rejected"] == 1
 
 
+def test_a_cell_that_does_not_fit_a_rarer_type_rejects_its_row(tmp_path):
+    pq.write_table(pa.table({"id": [1], "clock": pa.array([3600], pa.time32("s"))}), tmp_path / "1.parquet")
+    saved(tmp_path, "id,clock\n2,02:00:00\n3,banana\n4,\n", "2.csv")
+    keys = {"sources": [{"path": "1.parquet"}, {"path": "2.csv"}], "derive": {"hour": "hour(clock)"}}
+    run = ingested(tmp_path, {"hour": "number"}, checks=LENIENT, **keys)
+    assert column(run, "hour") == [1, 2, None] and run.summary["rows"]["rejected"] == 1
+
+
 def test_a_row_that_cannot_be_computed_is_rejected_alone_and_try_cast_rejects_none(tmp_path):
     saved(tmp_path, "id,text,size\n1,x12,1\n2,xy,2\n3,x3,tall\n4,x4,4\n", "rows.csv")
     derive = {"number": "text[2:]::INTEGER", "lenient": "TRY_CAST(size AS DOUBLE)"}

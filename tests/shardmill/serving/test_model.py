@@ -108,6 +108,10 @@ def test_a_row_means_the_same_in_any_of_pythons_types_and_under_any_spelling_of_
     empty = [dict.fromkeys(ROW, each) for each in (None, np.nan, pd.NA, pd.NaT, "", "NA")]
     nothing = by_hand(project, price=np.nan, city="", when=np.nan, tags=[], size=np.nan)
     assert list(model.predict(empty)["prediction"]) == [nothing] * 6
+    no_user = {"unit price": [2.5], "city": [7], "when": ["2024-01-02"], "USER": [None]}
+    for table in (pa.table(no_user), pd.DataFrame(no_user), pa.table(no_user).to_pylist()):
+        assert list(model.predict(table)["prediction"]) == [by_hand(project, tags=[])]
+    assert model.predict(frame[:0]).empty
 
 
 @pytest.mark.parametrize(
@@ -140,7 +144,9 @@ VALUES = st.recursive(
         [None, True, 7, 7.0, 2**63, -(2**70), 1e39, np.nan, "", "7", "1,5", "1.234", "x", b"\xff", b"7"]
     )
     | st.sampled_from(["2024-01-02", "13/01/2024", "01/13/2024", "01/02/2024", date(2024, 1, 2), "[1]"])
-    | st.sampled_from([datetime(2024, 1, 2, 3), pd.Timestamp("2024-01-02 03:00+05:00")]),
+    | st.sampled_from(
+        [Decimal(7), Decimal("1.25"), datetime(2024, 1, 2, 3), pd.Timestamp("2024-01-02 03:00+05:00")]
+    ),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.just("a"), inner),
     max_leaves=3,
 )
@@ -178,6 +184,9 @@ def test_tables_count_as_they_are_at_each_call(project, copy, monkeypatch):
         saved(copy, f"city,size\n{lines}\n", "cities/2.csv")
         with pytest.raises(ShardmillError, match=f"tables.cities: {said}"):
             model.predict([row])
+    saved(copy, "", "cities/2.csv")
+    with pytest.raises(ShardmillError, match="cities/2.csv has become empty"):
+        model.predict([row])
     (copy / "cities/2.csv").unlink()
     assert model.predict([ROW])["prediction"][0] == by_hand(project)
     monkeypatch.setattr(limits, "HELD_TABLE_BYTES", 10)
@@ -239,3 +248,13 @@ def test_a_row_may_leave_out_what_the_training_rows_left_out(tmp_path):
     folder = build(tmp_path, spec, until="publish").summary["published_model"]
     expected = answers(folder, [{"a": 1, "b": np.nan}])["prediction"]
     np.testing.assert_allclose(shardmill.load(folder).predict([{"a": 1}])["prediction"], expected, rtol=1e-6)
+
+
+def test_after_training_on_both_decimal_marks_a_number_in_doubt_is_an_error(tmp_path):
+    for name, line in (("de", "{0},25;{0}"), ("us", "{0}.125,{0}")):
+        header = "x;y" if name == "de" else "x,y"
+        saved(tmp_path, "\n".join([header, *map(line.format, range(40))]), f"rows/{name}.csv")
+    spec = SPEC | {"sources": {"path": "rows"}, "tables": None, "features": {"x": "number"}}
+    model = shardmill.load(build(tmp_path, spec, until="publish").summary["published_model"])
+    scores = model.predict([{"x": each} for each in (6.5, "6.5", "6,5", "6.125", "6,125")])
+    assert scores["prediction"][:3].nunique() == 1 and list(scores["error"].notna()) == [0, 0, 0, 1, 1]
