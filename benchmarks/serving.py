@@ -7,6 +7,7 @@ import asyncio
 import itertools
 import json
 import re
+import shutil
 import socket
 import statistics
 import subprocess
@@ -30,8 +31,9 @@ HANDLERS = {"load": "a handler that calls `load`'s model", "graph": "one that pa
 
 def rows() -> Iterator[Row]:
     spec = (folder := clicks(100_000, 1)) / "parquet.yaml"
+    shutil.rmtree(folder / ".shardmill", ignore_errors=True)
     for seed in (0, 1):  # two versions, to switch between
-        settings = ["--set", f"train.seed={seed}", "--set", "gate=[]"]
+        settings = ["--set", "sources.0.split=null", "--set", f"train.seed={seed}", "--set", "gate=[]"]
         measure([SHARDMILL, "run", spec, *settings], env=ENVIRONMENT, memory=False)
     table = pq.read_table(next(folder.rglob("*.parquet"))).drop_columns("label")
     bodies = [json.dumps({"instances": [row]}).encode() for row in table.slice(0, 1000).to_pylist()]
