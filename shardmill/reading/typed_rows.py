@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from shardmill import arrays, limits
 from shardmill.errors import DataError, SpecError, suggest
 from shardmill.reading import formulas, numbers, spark_vectors
+from shardmill.reading.alike import convert_alike
 from shardmill.reading.cells import EITHER_MARK, LIKELY_POINT, Habits, Unreadable, decoded
 from shardmill.reading.conversion import convert, too_long
 from shardmill.reading.fields import Field, Reading
@@ -200,14 +201,23 @@ class PartitionReader:
         inputs |= self._parse_plain_numbers(inputs, habits, batch)
         typed: dict[str, pa.Array] = {}
         faults: dict[str, list[Fault]] = {}
+        usual = (each for each in self._fields if self._names[each.column] not in self._class_ids)
+        alike = (
+            convert_alike(((each, inputs[each.name]) for each in usual), habits) if habits.is_fixed else {}
+        )
         for field in self._fields:
             name = self._names[field.column]
             raw = cells.get(name, inputs[field.name])
             if field.kind == "token" and self._reading.split is None and arrays.is_text(raw.type):
                 # Once, for both the tokens and the split hash.
                 inputs[field.name] = raw = cells[name] = arrays.plain(raw).dictionary_encode()
-            with self._explained(field, batch):
-                typed[field.name], found = convert(inputs[field.name], field, self._habits_of(name, habits))
+            if field.name in alike:
+                typed[field.name], found = alike[field.name]
+            else:
+                with self._explained(field, batch):
+                    typed[field.name], found = convert(
+                        inputs[field.name], field, self._habits_of(name, habits)
+                    )
             if (long_rows := overlong.get(name)) is not None:
                 found.insert(0, (long_rows, too_long()))
             faults[field.name] = [Fault(rows, reason, name, raw) for rows, reason in found]

@@ -31,9 +31,13 @@ _ARROW_FAULTS = (pa.ArrowException, OverflowError, ValueError, TypeError)
 
 @dataclass(frozen=True)
 class Wanted:
-    """The columns that rows must have. `defaults` has the value of each that they may leave out."""
+    """The columns that rows must have. `defaults` has the value of each that they may leave out.
+
+    `numbers` are the columns that are read only as numbers, so that it is all one whether they are whole.
+    """
 
     columns: tuple[str, ...]
+    numbers: frozenset[str] = frozenset()
     defaults: Mapping[str, str | None] = field(default_factory=dict)
 
 
@@ -45,7 +49,7 @@ class GivenRows:
     cells: dict[str, Cells]
     faults: dict[int, Reject] = field(default_factory=dict)
 
-    def batches(self) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
+    def batches(self, wanted: Wanted) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
         """Yield the rows without a fault, as batches with their rows' positions."""
         kinds = [each for cells in self.cells.values() if (each := _kinds_if_mixed(cells))]
         groups: dict[object, list[int]] = {}
@@ -56,9 +60,9 @@ class GivenRows:
         elif self.count:
             groups[()] = [*range(self.count)]
         for rows in groups.values():
-            yield from self._as_arrow(rows)
+            yield from self._as_arrow(rows, wanted)
 
-    def _as_arrow(self, rows: list[int]) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
+    def _as_arrow(self, rows: list[int], wanted: Wanted) -> Iterator[tuple[np.ndarray, pa.RecordBatch]]:
         """Yield the rows as one batch, or in halves if Arrow cannot take some cell beside the others."""
         columns, is_all = {}, len(rows) == self.count
         for name, cells in self.cells.items():
@@ -67,11 +71,11 @@ class GivenRows:
                 continue
             values = cells if is_all else [cells[row] for row in rows]
             try:
-                columns[name] = _array(values)
+                columns[name] = _from_list(values, name, wanted)
             except _ARROW_FAULTS:
                 if len(rows) > 1:
-                    yield from self._as_arrow(rows[: len(rows) // 2])
-                    yield from self._as_arrow(rows[len(rows) // 2 :])
+                    yield from self._as_arrow(rows[: len(rows) // 2], wanted)
+                    yield from self._as_arrow(rows[len(rows) // 2 :], wanted)
                     return
                 if (text := _as_json(values[0])) is None:
                     self.faults[rows[0]] = Reject("", "is no number, time, list or valid text", name)
@@ -232,11 +236,19 @@ def _kind(value: Any, depth: int) -> object:
     return float if type(value) is int else type(value)
 
 
-def _array(values: Any) -> pa.Array:
+def _from_list(values: list[Any], column: str, wanted: Wanted) -> pa.Array:
+    """Return values of one kind as an array. The usual kinds get the same type in every batch."""
+    types = {*map(type, values)} - _NULLS
+    if column in wanted.numbers and types <= {int, float}:
+        return pa.array(values, pa.float64(), from_pandas=True)
+    if np.ndarray in types:  # Arrow takes none that has several axes
+        values = [each.tolist() if getattr(each, "ndim", 0) > 1 else each for each in values]
+    return _array(values, pa.string() if types <= {str} and column in wanted.columns else None)
+
+
+def _array(values: Any, kind: pa.DataType | None = None) -> pa.Array:
     """Return values as one Arrow array, in which pandas' marks for a missing value are null."""
-    if isinstance(values, list) and any(isinstance(each, np.ndarray) and each.ndim > 1 for each in values):
-        values = [each.tolist() if isinstance(each, np.ndarray) else each for each in values]
-    cells = pa.array(values, from_pandas=True)
+    cells = pa.array(values, kind, from_pandas=True)
     return cells.combine_chunks() if isinstance(cells, pa.ChunkedArray) else cells
 
 

@@ -1,7 +1,8 @@
 """Load an exported model, and turn typed cells into the tensors that it takes."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ from shardmill.storage.files import plainly_named
 
 # The bytes are few, because a model's activations can be hundreds of times the size of an image that goes in.
 _CALL_ROWS, _CALL_BYTES = 4096, 2**19
-_MADE_BYTES = 2**23
+_MADE_BYTES, _LEAST_CALL_ROWS = 2**23, 32
 
 
 def in_calls(rows: pa.RecordBatch, made_bytes: int = 1) -> Iterator[pa.RecordBatch]:
@@ -24,8 +25,10 @@ def in_calls(rows: pa.RecordBatch, made_bytes: int = 1) -> Iterator[pa.RecordBat
 
     `made_bytes` is the size of what the model makes of each row, which the row's own size does not tell.
     """
+    if 0 < rows.num_rows <= _LEAST_CALL_ROWS:
+        return iter([rows])
     row_bytes = max(1, sum(map(_decoded_bytes, rows.columns)) // max(1, rows.num_rows))
-    step = max(32, min(_CALL_ROWS, _CALL_BYTES // row_bytes, _MADE_BYTES // made_bytes))
+    step = max(_LEAST_CALL_ROWS, min(_CALL_ROWS, _CALL_BYTES // row_bytes, _MADE_BYTES // made_bytes))
     return (rows.slice(start, step) for start in range(0, rows.num_rows, step))
 
 
@@ -37,6 +40,14 @@ def _decoded_bytes(cells: pa.Array) -> int:
     return cells.nbytes + (pc.sum(pc.binary_length(values.dictionary).take(values.indices)).as_py() or 0)
 
 
+def _as_numpy(values: pa.Array, dtype: tf.DType) -> np.ndarray:
+    if pa.types.is_dictionary(values.type) and len(values.dictionary) <= _CALL_ROWS:
+        return values.dictionary.to_numpy(zero_copy_only=False)[values.indices.to_numpy()]
+    if dtype == tf.float64 and values.type != pa.float64():
+        return floats(plain(values))
+    return plain(values).to_numpy(zero_copy_only=False)
+
+
 def row_bytes_of(tensors: Mapping[str, tf.Tensor | tf.TensorSpec]) -> int:
     """Return the size of one row of dense tensors. A string counts as the 8 bytes that refer to it."""
     sizes = {name: 8 if each.dtype == tf.string else each.dtype.size for name, each in tensors.items()}
@@ -44,7 +55,7 @@ def row_bytes_of(tensors: Mapping[str, tf.Tensor | tf.TensorSpec]) -> int:
 
 
 class LoadedModel:
-    """An exported model in memory. `serve(**request(inputs))` gives its predictions."""
+    """An exported model in memory. `outputs_for(arrays(inputs))` gives its predictions."""
 
     def __init__(self, folder: Path) -> None:
         self.module = tf.saved_model.load(plainly_named(folder))
@@ -61,7 +72,47 @@ class LoadedModel:
         return self.specs[signature_name(image)].dtype == tf.uint8
 
     def request(self, inputs: Mapping[str, pa.Array]) -> dict[str, tf.Tensor]:
-        """Return the signature's tensors for `inputs`, which has the typed cells of each of `fields`.
+        """Return the `arrays` of the inputs as the tensors that the model's functions take."""
+        return {key: tf.constant(each, self.specs[key].dtype) for key, each in self.arrays(inputs).items()}
+
+    def outputs_for(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the outputs of the serving signature for its inputs."""
+        groups, call = self._stacked
+        stacks = (
+            np.stack([arrays[key] for key in keys]) if len(keys) > 1 else arrays[keys[0]][None]
+            for keys in groups
+        )
+        tensors = [
+            tf.constant(each, self.specs[keys[0]].dtype) for keys, each in zip(groups, stacks, strict=True)
+        ]
+        return {name: each.numpy() for name, each in call(*tensors).items()}
+
+    @cached_property
+    def _stacked(self) -> tuple[list[list[str]], Callable[..., dict[str, tf.Tensor]]]:
+        """The inputs in groups of one type and size, and a function that takes each group as one tensor.
+
+        For a few rows, handing over each of many inputs takes several times as long as the model itself.
+        """
+        groups: dict[object, list[str]] = {}
+        lists = {
+            signature_name(name) for name in self.fields if signature_name(f"{name}_lengths") in self.specs
+        }
+        for key, spec in self.specs.items():
+            is_by_row = spec.shape.rank == 1 and key not in lists
+            groups.setdefault(spec.dtype if is_by_row else key, []).append(key)
+
+        def call(*stacks: tf.Tensor) -> dict[str, tf.Tensor]:
+            pairs = zip(groups.values(), stacks, strict=True)
+            return self.serve(
+                **{key: each for keys, own in pairs for key, each in zip(keys, tf.unstack(own), strict=True)}
+            )
+
+        firsts = ((len(keys), self.specs[keys[0]]) for keys in groups.values())
+        specs = [tf.TensorSpec([count, *spec.shape], spec.dtype) for count, spec in firsts]
+        return list(groups.values()), tf.function(call, autograph=False).get_concrete_function(*specs)
+
+    def arrays(self, inputs: Mapping[str, pa.Array]) -> dict[str, np.ndarray]:
+        """Return the signature's inputs for `inputs`, which has the typed cells of each of `fields`.
 
         Raise DataError if an image comes as files and the model takes arrays, or the other way round.
         """
@@ -73,12 +124,11 @@ class LoadedModel:
                 why = f"was trained on {'arrays of pixels' if self.takes_pixels(name) else 'image files'}"
                 error = UnusableColumn(f"The model {why}, so {field.column!r} must hold those.")
                 raise error.about(field.column, f"the model {why}", is_of_type=True)
-            flat = plain(cells if lengths is None else cells.flatten())
-            values = floats(flat) if spec.dtype == tf.float64 else flat.to_numpy(zero_copy_only=False)
+            values = _as_numpy(cells if lengths is None else cells.flatten(), spec.dtype)
             # A `preprocessing_fn` may have an input of its own that is called NAME_lengths.
             if lengths is not None and lengths_key in self.specs and lengths_key not in self.fields:
-                request[lengths_key] = tf.constant(lengths)
+                request[lengths_key] = lengths
             elif lengths is not None and field.wrap:
                 values = pad(values, lengths, 1, b"" if spec.dtype == tf.string else np.nan)[0]
-            request[key] = tf.constant(values.reshape(-1, *spec.shape[1:]), spec.dtype)
+            request[key] = values.ravel() if spec.shape.rank == 1 else values.reshape(-1, *spec.shape[1:])
         return request

@@ -76,12 +76,13 @@ class RowScorer:
         constants = match_columns(self.columns, list(dialect.constants), "The model")
         defaults: dict[str, str | None] = dict.fromkeys(self.columns if dialect.omits_missing_cells else ())
         defaults |= {name: dialect.constants[own] for name, own in constants.items()}
-        self.wanted = Wanted(tuple(self.columns), defaults)
+        numbers = (name for name, own in self.columns.items() if all(map(_is_number, own)))
+        self.wanted = Wanted(tuple(self.columns), frozenset(numbers), defaults)
 
     def score(self, given: GivenRows) -> list[Scores]:
         """Score the rows, and add to `given.faults` those that cannot be scored."""
         scores = []
-        for positions, rows in given.batches():
+        for positions, rows in given.batches(self.wanted):
             for start in range(0, len(rows), _BATCH_ROWS):
                 part = slice(start, start + _BATCH_ROWS)
                 scores += self._score_apart(rows[part], positions[part], given.faults)
@@ -97,8 +98,11 @@ class RowScorer:
         if not self.score(example):
             shapes = {name: [size or 0 for size in each.shape] for name, each in self.model.specs.items()}
             with suppress(tf.errors.OpError):  # the graph has been optimized by then
-                self.model.serve(
-                    **{n: tf.zeros(shapes[n], each.dtype) for n, each in self.model.specs.items()}
+                self.model.outputs_for(
+                    {
+                        n: np.empty(shapes[n], each.dtype.as_numpy_dtype)
+                        for n, each in self.model.specs.items()
+                    }
                 )
 
     def _score_apart(
@@ -169,6 +173,10 @@ class RowScorer:
         )
         source = _InMemory(SourceSpec(path="rows", units=dialect.units), Path())
         return PartitionReader(source, Partition("The rows", "", marked), self._reading)
+
+
+def _is_number(field: Field) -> bool:
+    return field.kind == "number" and not field.is_list
 
 
 def _is_finite(outputs: pa.RecordBatch) -> np.ndarray:

@@ -43,13 +43,13 @@ def score_rows(
 
 def _outputs(model: LoadedModel, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
     """Return each output of the model's serving signature, in the order of their names."""
-    inputs = rows.select([field.name for field in model.fields.values()]).rename_columns(list(model.fields))
+    inputs = rows.select([field.name for field in model.fields.values()])
     results = [
-        model.serve(**model.request({name: part[name] for name in model.fields}))
+        model.outputs_for(model.arrays(dict(zip(model.fields, part.columns, strict=True))))
         for part in in_calls(inputs, model.made_bytes)
     ]
     return {
-        name: _joined([result[name].numpy() for result in results], spec)
+        name: _joined([result[name] for result in results], spec)
         for name, spec in sorted(model.serve.structured_outputs.items())
     }
 

@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import pydantic
@@ -22,6 +23,7 @@ EXTRA = "assets.extra"
 RECORD = f"{EXTRA}/shardmill.json"
 
 
+@cache
 def signature_name(name: str) -> str:
     """Return an input's name in the model's signature, which TensorFlow needs to be a Python parameter's."""
     name = re.sub(r"\W", "_", name, flags=re.ASCII)
