@@ -133,8 +133,9 @@ def _plain_handler(kind: str, spec: str) -> None:
     graph = model._scorer.model.serve
     inputs = graph.structured_input_signature[1]
 
+    # In FastAPI's threads, the same handler would serve fewer requests a second.
     @app.post("/predict")
-    def predict(request: dict[str, Any]) -> dict[str, Any]:
+    async def predict(request: dict[str, Any]) -> dict[str, Any]:
         frame = pd.DataFrame(request["instances"])
         if kind == "load":
             return {"predictions": model.predict(frame).drop(columns="error").to_dict("records")}
