@@ -51,6 +51,7 @@ def run(
     until: str | None = None,
     force: str | None = None,
     overrides: Mapping[str, Any] | None = None,
+    trial: str | None = None,
 ) -> dict[str, Any]:
     """Run a spec's stages as a Prefect flow, and return the summary that `shardmill run --json` prints.
 
@@ -64,9 +65,10 @@ def run(
     - `until` names the last stage to run, such as "materialize". It overrides the spec's own `until`.
     - `force` names a stage to redo even if it is cached. All later stages are redone too.
     - `overrides` maps dotted spec keys to the values that they take in this run.
+    - `trial` names the run as a trial, which shares the cache, and neither publishes nor moves the baseline.
 
     The summary's `outcome` is "done", or "unchanged" if every stage was cached. Any other outcome raises
     `ShardmillError`, whose `summary` says how far the run got.
     """
     launcher = importlib.import_module("shardmill._flows.automation.entry")
-    return launcher.run(spec, until=until, force=force, overrides=overrides)
+    return launcher.run(spec, until=until, force=force, overrides=overrides, trial=trial)

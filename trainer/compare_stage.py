@@ -41,7 +41,10 @@ def _compared(
     now, before = candidate.served.classes, live.served.classes
     classes = tuple(dict.fromkeys([*now, *before]))
     task = task_of(truth.task.label.model_copy(update={"classes": classes}))
-    our_tally, their_tally, extra_loss = task.tally(), task.tally(), Differences()
+    our_tally, their_tally = (
+        replace(task, threshold=each.served.threshold).tally() for each in (candidate, live)
+    )
+    extra_loss = Differences()
     for rows in read_rows(chunks, max(candidate.made_bytes, live.made_bytes)):
         ours = truth.scored(rows, _in_classes(classes, now, candidate.scores(rows)))
         try:

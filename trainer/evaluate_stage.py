@@ -9,14 +9,17 @@ from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.reading.fields import Field
 from shardmill.serving.dialect import Dialect
 from shardmill.serving.served import Served
+from shardmill.spec.label import TASK_OPTIONS
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import filling, local_copy, write_json
 from shardmill.store.artifacts import Artifact, Slot
 from shardmill.store.records import EvaluationInfo, TrainInfo
 
 from .base import Chunks
+from .evaluation.importance import importance
+from .evaluation.ingested_rows import Truth
 from .evaluation.scoring import Scorer
-from .evaluation.slices import slice_metrics
+from .evaluation.slices import SlicedRows, slice_metrics
 from .export.saved_model import export
 from .export.user_inputs import UserInputs
 from .gpus import choose_gpus
@@ -53,8 +56,17 @@ def evaluate(
     rows, test_rows = splits["eval"].rows, splits["test"].rows if "test" in splits else 0
     share_per_row = 1 / (rows + test_rows)
 
+    assert spec.label is not None
+    if wanted := spec.label.threshold:
+        task = predictor.task = task.at_threshold(wanted, scorer.scored("eval"))
     tally = scorer.tally("eval", share_per_row)
-    info = EvaluationInfo(metrics=tally.metrics(), **asdict(tally.verdict()))
+    info = EvaluationInfo(
+        metrics=tally.metrics(),
+        threshold=task.threshold if TASK_OPTIONS[spec.label.task].has_threshold else None,
+        class_metrics=tally.by_class(),
+        importance=importance(predictor, data),
+        **asdict(tally.verdict()),
+    )
     if spec.train.backend == "jax":
         _check_same_loss(trained.info_as(TrainInfo), info.metrics["loss"])
     if test_rows:
@@ -64,10 +76,12 @@ def evaluate(
     with local_copy(analyzed.folder) as fit, filling(folder) as local:
         saved = local / SAVED_MODEL
         export(predictor, fitted, transform_folder(fit), saved)
-        _served(spec, fitted, computed or {}, dialect).save(saved)
+        _served(spec, fitted, computed or {}, dialect).model_copy(update={"threshold": task.threshold}).save(
+            saved
+        )
         predictor.leave_for_warm_starts(replace(analyzed, folder=fit), saved)
-        if spec.report.slices:
-            details["slices"] = slice_metrics(spec, fit, saved, chunks, rows)
+        sliced = SlicedRows(task, Truth(fit), chunks, rows, scorer.scored("eval"))
+        details["slices"] = slice_metrics(spec, sliced, list(info.importance or ())) if chunks else {}
     write_json(folder / DETAILS, {"version": 1, **details})
     slot.commit(info)
 

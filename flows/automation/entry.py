@@ -14,17 +14,21 @@ _NOT_RECORDED = "(not recorded)"  # an override or a dictionary may hold a secre
 
 
 def run(
-    spec: GivenSpec, until: str | None, force: str | None, overrides: Mapping[str, Any] | None
+    spec: GivenSpec,
+    until: str | None,
+    force: str | None,
+    overrides: Mapping[str, Any] | None,
+    trial: str | None = None,
 ) -> dict[str, Any]:
     """Do what `shardmill.run` documents."""
     this, overrides = Run(), overrides or {}
     progress.listen(this.display.show)
     token = current_run.set(this)
     try:
-        with this.opened(spec, until, force, overrides):
+        with this.opened(spec, until, force, overrides, trial):
             recorded = dict.fromkeys(overrides, _NOT_RECORDED)
             path = _NOT_RECORDED if isinstance(spec, Mapping) else str(Path(spec).absolute())
-            _run_flow(this, path, until, force, recorded)
+            _run_flow(this, path, until, force, recorded, trial)
     except Exception as error:
         if this.is_settled and this.failure is None:
             progress.emit(progress.Note(f"The run's end was not recorded: {type(error).__name__}.", True))

@@ -73,12 +73,18 @@ def _on_crash(flow: Any, flow_run: FlowRun, state: State) -> None:
         notify(spec.notify, f"Shardmill {spec.name}: crashed", state.message or "", places)
 
 
-@flow(name="shardmill", flow_run_name=lambda: _identity().name, persist_result=False, on_crashed=[_on_crash])
+def _run_name() -> str:
+    trial = flow_run.parameters.get("trial")
+    return f"{_identity().name}, trial {trial}" if trial else _identity().name
+
+
+@flow(name="shardmill", flow_run_name=_run_name, persist_result=False, on_crashed=[_on_crash])
 def pipeline(
     spec: str,
     until: StageName | None = None,
     force: StageName | None = None,
     overrides: dict[str, Any] | None = None,
+    trial: str | None = None,
 ) -> State:
     """Run a Shardmill spec, reusing what is cached.
 
@@ -88,6 +94,7 @@ def pipeline(
         force: Redo this stage and all after it, cached or not.
         overrides: Dotted spec keys and their values, as in {"train.epochs": 5}. Prefect stores these,
             so give no secrets here.
+        trial: A name under which to try the settings. A trial never publishes, and moves no baseline.
     """
     if run := current_run.get(None):  # a command has opened the run already, with the real overrides
         with _relaying(run.display):
@@ -96,7 +103,7 @@ def pipeline(
     token = current_run.set(run)
     try:
         with _relaying(run.display):
-            return _open_and_conduct(run, spec, until, force, all_overrides(spec, overrides))
+            return _open_and_conduct(run, spec, until, force, all_overrides(spec, overrides), trial)
     except BaseException as error:
         run.settle(error)
         raise
@@ -106,7 +113,12 @@ def pipeline(
 
 
 def _open_and_conduct(
-    run: Run, spec: str, until: StageName | None, force: StageName | None, overrides: dict[str, Any]
+    run: Run,
+    spec: str,
+    until: StageName | None,
+    force: StageName | None,
+    overrides: dict[str, Any],
+    trial: str | None,
 ) -> State:
     """Do a run that a deployment has started, and which no command has therefore opened."""
     # The engine would follow a failed state with a traceback of its own, below the message that matters.
@@ -114,11 +126,11 @@ def _open_and_conduct(
         lambda record: not (run.failure and str(record.msg).startswith("Engine execution exited"))
     )
     with run.only_warning("Missed runs were not skipped"):
-        if missed := skip_missed(_this_flow_run()):
+        if missed := not trial and skip_missed(_this_flow_run()):
             progress.emit(progress.Note(f"This run also stands for {plural(missed, 'missed run')}."))
     state = None
     try:
-        with run.opened(Path(spec), until, force, overrides), logging_to(run.worker.log):
+        with run.opened(Path(spec), until, force, overrides, trial), logging_to(run.worker.log):
             state = _conduct(run)
     except Exception as error:
         return state or _end(run, error)
@@ -159,7 +171,7 @@ def _end(run: Run, error: Exception | None) -> State:
     if run.failure:
         if not summary.stages:  # otherwise the failed task has logged it
             progress.emit(progress.Log(str(run.failure), logging.ERROR))
-        if spec.notify:
+        if spec.notify and not flow_run.parameters.get("trial"):
             subject = f"Shardmill {spec.name}: {summary.verdict.lower()}"
             places = {"Report": summary.report, "Prefect": _link(run)}
             with run.only_warning("No notification was sent"):

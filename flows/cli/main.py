@@ -63,9 +63,12 @@ def _parser() -> argparse.ArgumentParser:
     run = command(_run)
     run.add_argument("--until", metavar="STAGE", help=f"stop after this stage: {', '.join(STAGES)}")
     run.add_argument("--force", metavar="STAGE", help="redo this stage and all after it")
+    run.add_argument("--trial", metavar="NAME", help="only try it: publish nothing, and move no baseline")
     run.add_argument("--json", action="store_true", help="print the summary as JSON on standard output")
 
     command(_status).add_argument("--json", action="store_true", help="print the answer as JSON")
+
+    command(_runs).add_argument("--json", action="store_true", help="print the list as JSON")
 
     train = command(_train)
     train.add_argument("--json", action="store_true", help="print a summary as JSON on standard output")
@@ -77,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
     ui.add_argument("--host", default="127.0.0.1", help="default: 127.0.0.1; others need an auth string")
     ui.add_argument("--port", type=int, default=4200, help="default: 4200")
 
-    command(_report)
+    command(_report).add_argument("--trial", metavar="NAME", help="that of this trial, not of a build")
 
     command(_rollback).add_argument("--to", type=int, metavar="N", help="this version, not the one before")
 
@@ -131,7 +134,7 @@ def _spec(options: argparse.Namespace) -> Spec:
 
 def _run(options: argparse.Namespace, _: Display) -> None:
     """Run a spec's stages, reusing what is cached."""
-    summary = entry.run(options.spec, until=options.until, force=options.force, overrides=_overrides(options))
+    summary = entry.run(options.spec, options.until, options.force, _overrides(options), options.trial)
     if options.json:
         print(json.dumps(summary))
 
@@ -143,6 +146,17 @@ def _status(options: argparse.Namespace, _: Display) -> None:
         print(json.dumps(answer.as_json()))
     else:
         Display(stderr=False).forecast(answer)
+
+
+def _runs(options: argparse.Namespace, _: Display) -> None:
+    """List the builds and trials, with what differed and their metrics."""
+    from .runs import list_runs, print_runs
+
+    runs = list_runs(_spec(options))
+    if options.json:
+        print(json.dumps({"version": 1, "runs": [each.as_json() for each in runs]}))
+    else:
+        print_runs(runs)
 
 
 def _train(options: argparse.Namespace, display: Display) -> None:
@@ -174,7 +188,7 @@ def _report(options: argparse.Namespace, _: Display) -> None:
     """Open the last run's report."""
     from ..report.page import open_latest
 
-    print(open_latest(_spec(options)))
+    print(open_latest(_spec(options).as_trial(options.trial)))
 
 
 def _rollback(options: argparse.Namespace, display: Display) -> None:

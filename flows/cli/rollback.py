@@ -28,7 +28,7 @@ def roll_back(spec: Spec, to: int | None) -> str:
                 "Nothing was changed. Choose another with `--to`."
             )
         # The last run's model goes too: if the gate refused it, it might pass against an older one.
-        withdrawn = {*live.record.withdrawn, live.model, *_last_trained(store)} - {target.model}
+        withdrawn = {*live.record.withdrawn, live.model, *_last_trained(spec, store)} - {target.model}
         changes = {
             "model": target.model,
             "previous": _previous(published, target),
@@ -62,8 +62,8 @@ def _target(published: Published, live: Version, to: int | None) -> Version:
     return published.versions[number]
 
 
-def _last_trained(store: Store) -> list[str]:
+def _last_trained(spec: Spec, store: Store) -> list[str]:
     """List the id of the model that the spec trained last, or nothing if that is gone."""
     folder = store.latest("train")
     trained = open_artifact(folder) if folder else None
-    return [keys.model(trained)] if trained else []
+    return [keys.model(trained, spec.label)] if trained else []

@@ -88,7 +88,7 @@ def _train_job(spec_file: Path, folder: StorePath) -> None:
     if written["version"] != JOB_VERSION or written["inputs"]["code"]["shardmill"] != keys.VERSIONS["train"]:
         raise ShardmillError("The training machine has another version of Shardmill than the flow.")
     job = RemoteJob.model_validate(written)
-    spec = make_spec(job.spec, spec_file.parent)
+    spec = make_spec(job.spec, spec_file.parent).as_trial(job.trial)
     worker = Worker(sys.stderr, spec.train)
     worker.check = _FlowWatch(folder)
     context = Context(spec, worker)

@@ -14,7 +14,7 @@ from shardmill.spec.pipeline import Spec
 from shardmill.spec.training import LEARNER_OPTIONS
 from shardmill.storage.files import PARTIAL_SUFFIX, StorePath, files_in, for_each, read_json
 from shardmill.storage.locks import holding, holding_if_allowed
-from shardmill.store.artifacts import RECORD, Artifact, Store, files_by_key, open_artifact
+from shardmill.store.artifacts import RECORD, TRIALS, Artifact, Store, files_by_key, open_artifact
 from shardmill.store.records import DatasetInfo
 from shardmill.wording import plural, size
 
@@ -22,6 +22,8 @@ from ..plan.baseline import Accepted, Pins
 from ..stages.registry import STAGE_CLASSES
 
 _RUN_NAME = r"\d{4}-\d\d-\d\dT\d{6}\.\d{6}"
+# A trial keeps its record, its report and its log. Its artifacts stay only if a build needs them too.
+_OF_A_TRIAL = r"[^/]+/((scratch|runs)/.+|(latest|partitions|lookups|training_data|charts)\.json)"
 
 
 def _open_store(spec: Spec) -> Store:
@@ -124,6 +126,7 @@ def _sort_out(store: Store, home: StorePath, keep: int) -> tuple[set[tuple[str, 
         *files_in(home / "scratch").values(),
         *(path for each in home.glob(f"models/.*{PARTIAL_SUFFIX}") for path in each.rglob("*")),
         home / "logs" / "predict.log",
+        *(path for name, path in files_in(home / TRIALS).items() if re.fullmatch(_OF_A_TRIAL, name)),
     ]
 
 

@@ -90,7 +90,7 @@ class Baseline:
 
     def __init__(self, context: Context) -> None:
         self._context, self._spec, self._store = context, context.spec, context.store
-        self._pins, self._accepted = Pins(self._store.home), Accepted.load(self._store.home)
+        self._pins, self._accepted = Pins(self._store.builds_home), Accepted.load(self._store.builds_home)
 
     def _open(self, kind: str, key: str | None) -> Artifact | None:
         artifact = open_artifact(self._store.root / kind / key) if key else None
@@ -223,7 +223,7 @@ class StartingPoint:
         """Remember a warm start's origin, because its own result is about to become the live model."""
         if "start" in self.slot.inputs:
             pin = {"model": self.slot.inputs["start"], "why_cold": self.why_cold}
-            Pins(store.home).set("train", _without_start(self.slot.inputs), pin)
+            Pins(store.builds_home).set("train", _without_start(self.slot.inputs), pin)
 
 
 def _without_start(inputs: keys.Inputs) -> keys.Inputs:
@@ -241,7 +241,7 @@ def starting_point(context: Context, analyzed: Artifact, inputs: keys.Inputs, af
 
     published = Published(store)
     live = published.live
-    if pin := Pins(store.home).get("train", inputs):
+    if pin := Pins(store.builds_home).get("train", inputs):
         pinned = StartingPoint(slot(pin["model"]), why_cold=pin["why_cold"])
         if pin["model"] is None or (not afresh and usable(spec, [pinned.slot])[0]):
             return pinned

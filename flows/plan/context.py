@@ -35,10 +35,16 @@ class Context:
         self.partitions: list[Ingested] = []
         self.artifacts: dict[str, Artifact] = {}  # by their kind
         self.summary = RunSummary()
+        self.overridden: list[str] = []  # the keys that were set for this run alone
 
     @property
     def is_forecast(self) -> bool:
         return self._execute is None
+
+    @property
+    def is_build(self) -> bool:
+        """Whether the run may change what later builds look at, which a forecast and a trial may not."""
+        return not self.is_forecast and self.spec.trial is None
 
     @property
     def rows(self) -> RowCounts:
@@ -63,6 +69,8 @@ def start_context(
     """Return the context of a whole run, after refusing what is sure to stop it and creating its store."""
     context = Context(spec, execute, force)
     context.stages = stages_to_run(spec, until)
+    if force and spec.trial:
+        raise SpecError("A trial cannot force a stage, because builds share its results.")
     if force and force not in context.stages:
         raise SpecError(f"Cannot force {force}: this run ends at {context.stages[-1]}.")
     for hook in filter(None, (spec.transform.preprocessing_fn, spec.model.build)):
@@ -81,6 +89,10 @@ def stages_to_run(spec: Spec, until: StageName | None = None) -> tuple[StageName
     elif "eval" not in splits and not (None in splits and spec.split.eval):
         lack = "no rows go to the eval split. Give a source `split: eval`, or set `split.eval`"
     stages = STAGES[: STAGES.index(asked or ("materialize" if lack else "publish")) + 1]
+    if spec.trial and until == "publish":
+        raise SpecError("A trial never publishes. Leave out `--until publish`, or else `--trial`.")
+    if spec.trial:
+        stages = stages[: STAGES.index("publish")]
     if lack and "train" in stages:
         raise SpecError(f"Cannot run until {asked}: {lack}, or stop at materialize.")
     return stages

@@ -17,6 +17,7 @@ from shardmill.reading.fields import Field, Reading
 from shardmill.reading.jobs import Ingested, IngestedTable
 from shardmill.sources.base import Partition, Source
 from shardmill.spec.base import Section
+from shardmill.spec.label import LabelSpec
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.training import LEARNER_OPTIONS
 from shardmill.storage.files import hash_file, hash_json
@@ -37,7 +38,7 @@ VERSIONS = {
     "materialize": 1,
     "train": 3,
     "evaluate": 6,
-    "compare": 1,
+    "compare": 2,
 }
 
 # Raise this in place of analyze's number where only what is fitted changes, and not what a `fitted.json`
@@ -163,7 +164,7 @@ def analyze_settings(spec: Spec, raw_schema: str | None) -> Inputs:
         "code": code("analyze", "numpy", "tensorflow", "tensorflow-transform"),
         "features": {name: section(feature, *_NOT_FITTED) for name, feature in spec.features.items()},
         "order": list(spec.features),
-        "label": section(spec.label),
+        "label": section(spec.label, "threshold"),
         "transform": {"preprocessing_fn": hook, "schema": raw_schema and hash_json(raw_schema)},
         # An encoder counts by its files and not by its name, so it may move freely.
         **_without_empty({"encoders": encoders}),
@@ -234,9 +235,14 @@ def _evaluate_code() -> Inputs:
     return code("evaluate", "keras", "tensorflow")
 
 
+def _threshold(label: LabelSpec | None) -> Inputs:
+    threshold = label and section(label).get("threshold")
+    return {"label": {"threshold": threshold}} if threshold else {}
+
+
 def evaluate_settings(spec: Spec) -> Inputs:
     """Return what an export and its metrics depend on, apart from the trained model."""
-    return {"code": _evaluate_code(), "report": section(spec.report)}
+    return {"code": _evaluate_code(), "report": section(spec.report), **_threshold(spec.label)}
 
 
 def evaluate(spec: Spec, trained: Artifact) -> Inputs:
@@ -244,16 +250,17 @@ def evaluate(spec: Spec, trained: Artifact) -> Inputs:
     return {**evaluate_settings(spec), "weights": trained.digest}
 
 
-def model(trained: Artifact) -> str:
-    """Return the id that all exports of one trained model share. The part before its dot is of the weights.
+def model(trained: Artifact, label: LabelSpec | None) -> str:
+    """Return the id that all exports of one trained model share, as long as they have one threshold.
 
-    A hash of the SavedModel would not do, because its bytes differ each time that it is written.
+    The part before its dot is of the weights. A hash of the SavedModel would not do, because its bytes
+    differ each time that it is written.
     """
     names = (name for each in LEARNER_OPTIONS.values() for name in each.weight_files)
     weights = {name: trained.files[name] for name in names if name in trained.files}
     files = weights | {user_code.RECORD: trained.files.get(user_code.RECORD)}
     of_weights = "+".join(map(hash_json, weights.values()))
-    return f"{of_weights}.{hash_json([trained.folder.name, files, _evaluate_code()])}"
+    return f"{of_weights}.{hash_json([trained.folder.name, files, _evaluate_code() | _threshold(label)])}"
 
 
 def compare(candidate: str, live: str) -> Inputs:

@@ -63,6 +63,9 @@ class RunSummary(Record):
     model: str | None = None
     metrics: Metrics | None = None
     test_metrics: Metrics | None = None
+    threshold: float | None = None
+    class_metrics: dict[str, Metrics] | None = None
+    importance: dict[str, float] | None = None
     published_model: str | None = None
     published_metrics: Metrics | None = None
     rolled_back: bool | None = None

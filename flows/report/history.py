@@ -5,26 +5,29 @@
 
 from collections.abc import Sequence
 from datetime import datetime
+from typing import Any
 
 from pydantic import Field
 
 from shardmill.spec.label import Metric
-from shardmill.storage.files import hash_json, matching, read_json, write_json
+from shardmill.storage.files import StorePath, hash_json, matching, read_json, write_json
 from shardmill.store.records import Metrics, Record, RowCounts
 
 from ..plan.context import Context
+from ..plan.recordable import recordable
 from .charts import BLUE, GREY, VERMILION, Chart, Series, Ticks, spaced
 from .formatting import run_time
 from .verdict import REFUSALS, Verdict
 
+REPORTS, _HISTORY = "reports", "history"  # the folders, in the home of a spec or a trial
 _VERSION = 1
 _SHOWN_RUNS = 60
-_FROM_SUMMARY = {"outcome", "rows", "metrics", "published_metrics"}
+_FROM_SUMMARY = {"outcome", "rows", "metrics", "published_metrics", "test_metrics"}
 _WIDE = (370, 150)
 
 
 class PastRun(Record):
-    """One file in a spec's `history` folder. The last three fields are absent if the run ended too early."""
+    """One file in a spec's `history` folder. Its figures are absent if the run ended too early."""
 
     version: int  # of this format
     run: str
@@ -37,6 +40,11 @@ class PastRun(Record):
     rows: RowCounts | None = None
     metrics: Metrics = Field(default_factory=dict)
     published_metrics: Metrics = Field(default_factory=dict)  # of the model that was live, on the same rows
+    test_metrics: Metrics = Field(default_factory=dict)
+    # The first release recorded none of these.
+    seconds: float | None = None  # of its stages
+    settings: dict[str, Any] | None = None
+    overridden: list[str] = Field(default_factory=list)
 
     @property
     def time(self) -> datetime:
@@ -44,30 +52,45 @@ class PastRun(Record):
         return run_time(self.run)
 
 
+def report_path(home: StorePath, run_name: str) -> StorePath:
+    """Return where a run's report lies, or will lie. `home` is the spec's folder, or a trial's."""
+    return home / REPORTS / f"{run_name}.html"
+
+
+def past_runs(home: StorePath, most: int = 0) -> list[PastRun]:
+    """Return the runs in a spec's or a trial's folder, oldest first: all, or only the last `most`."""
+    found = map(read_json, matching(home / _HISTORY, "[0-9]*T*.json")[-most:])
+    return [PastRun(**each) for each in found if each and each["version"] == _VERSION]
+
+
 def remember(context: Context, verdict: Verdict) -> list[PastRun]:
     """Add this run to the history unless it only repeats a result, and return the last runs, oldest first.
 
     Runs that had another label come back without their metrics, which cannot be compared with this run's.
     """
-    folder, summary, label = context.store.home / "history", context.summary, context.spec.label
-    found = map(read_json, matching(folder, "[0-9]*T*.json")[-_SHOWN_RUNS:])
-    runs = [PastRun(**each) for each in found if each and each["version"] == _VERSION]
+    folder, summary, label = context.store.home / _HISTORY, context.summary, context.spec.label
+    runs = past_runs(context.store.home, _SHOWN_RUNS)
     # Stored records hash no partition's own shards, because the dataset's digest covers them all.
     digests = {kind: artifact.digest for kind, artifact in context.artifacts.items() if kind != "shards"}
     this = PastRun(
         version=_VERSION,
         run=context.cache.run_name,
-        label=hash_json(label and label.model_dump(exclude_none=True)),
+        label=hash_json(label and label.model_dump(exclude_none=True, exclude={"threshold"})),
         result=hash_json([summary.outcome, verdict.word, digests]),
         word=verdict.word,
         tone=verdict.tone,
         published=verdict.is_live,
+        seconds=round(sum(stage.seconds for stage in summary.stages.values()), 1),
+        settings={key: value for key, value in recordable(context.spec).items() if key != "schedule"},
+        overridden=context.overridden,
         **summary.model_dump(include=_FROM_SUMMARY, exclude_none=True),
     )
     worked = any(stage.status == "ran" for stage in summary.stages.values())
     # A refusal stands until somebody acts, so each night may meet the same one again from the cache.
     repeated = summary.outcome in REFUSALS and any(each.result == this.result for each in runs)
-    if summary.outcome != "unchanged" and (worked or not repeated):
+    # A trial may find all its work done by other runs, and is still news under its own name.
+    is_new_trial = context.spec.trial and (not runs or runs[-1].settings != this.settings)
+    if is_new_trial or (summary.outcome != "unchanged" and (worked or not repeated)):
         write_json(folder / f"{this.run}.json", this.as_json())
         runs = [*(each for each in runs if each.run != this.run), this][-_SHOWN_RUNS:]
     unscored: dict[str, Metrics] = {"metrics": {}, "published_metrics": {}}

@@ -27,18 +27,12 @@ from ..plan.context import Context
 from .columns import describe_data
 from .formatting import clip, duration, number, percent, printable, run_time, score
 from .gallery import Gallery
-from .history import remember, score_trend, size_trend
+from .history import REPORTS, remember, report_path, score_trend, size_trend
 from .quality import describe_change, describe_model, find_comparison, headline_metric
 from .rejects import choose_rejects
 from .verdict import REFUSALS, judge
 
 _TEMPLATES = Path(__file__).parent
-_REPORTS = "reports"  # the folder, in a spec's part of the store
-
-
-def report_path(store: Store, run_name: str) -> StorePath:
-    """Return where a run's report lies, or will lie."""
-    return store.home / _REPORTS / f"{run_name}.html"
 
 
 def write_report(context: Context) -> StorePath:
@@ -46,7 +40,7 @@ def write_report(context: Context) -> StorePath:
 
     `context.summary` must hold the run's outcome by now.
     """
-    page, path = _render(context), report_path(context.store, context.cache.run_name)
+    page, path = _render(context), report_path(context.store.home, context.cache.run_name)
     with atomically(path) as scratch:
         scratch.write_text(page, encoding="utf-8")
     return path
@@ -55,7 +49,7 @@ def write_report(context: Context) -> StorePath:
 def open_latest(spec: Spec) -> StorePath:
     """Return the path of the last run's report, and show it in a browser if there is a desktop."""
     store = Store(spec)
-    path = max((store.home / _REPORTS).glob("[0-9]*T*.html"), default=None)  # runs are named by their time
+    path = max((store.home / REPORTS).glob("[0-9]*T*.html"), default=None)  # runs are named by their time
     if path is None:
         advice = "Each `shardmill run` writes one."
         raise ShardmillError(f"{spec.name} has no report in {store.root} yet. {advice}")
@@ -96,7 +90,7 @@ def _render(context: Context) -> str:
         runs=runs,
         score_trend=headline and score_trend(runs, headline),
         size_trend=size_trend(runs),
-        has_report=lambda run_name: report_path(context.store, run_name).exists(),
+        has_report=lambda run_name: report_path(context.store.home, run_name).exists(),
         image=gallery.image,
         style=Markup(style),
         style_digest=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),

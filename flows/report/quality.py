@@ -7,17 +7,19 @@ from shardmill.labels.base import Details
 from shardmill.serving.publishing import Blocked, Compared, Published
 from shardmill.spec.label import METRICS, Metric, metrics_of
 from shardmill.storage.files import read_json
-from shardmill.store.records import Metrics, TrainInfo
+from shardmill.store.records import EvaluationInfo, TrainInfo
 
 from ..plan import keys
 from ..plan.context import Context
 from ..stages.comparison import known_comparison
-from .charts import BLUE, GREY, Chart, Series, spaced
+from .charts import BLUE, GREY, VERMILION, Chart, Series, spaced
 from .formatting import score
+from .insights import Input, Slice, WeakSpot, possible_leak, ranked_inputs, weak_spots
 
 _DOTTED_EPOCHS = 30  # a longer curve is a bare line
 _CLOUD_POINTS = 500
 _SHOWN_SLICES = 40  # of each feature
+_CHOSEN_TABLES = 3  # of slices, where the spec names none
 
 
 def headline_metric(context: Context) -> Metric | None:
@@ -31,7 +33,7 @@ def find_comparison(context: Context) -> Compared | Blocked | None:
     """Return how the run's model compared with the one that was live, or None if nobody compared them."""
     if "publish" not in context.summary.stages or (live := Published(context.store).live) is None:
         return None
-    model = keys.model(context.artifacts["train"])
+    model = keys.model(context.artifacts["train"], context.spec.label)
     return live.record.comparison if live.model == model else known_comparison(context.store, model, live)
 
 
@@ -45,15 +47,6 @@ def describe_change(metric: Metric, new: float, old: float | None) -> tuple[str,
     size = "<0.0001" if size == "0.0000" else size
     is_better = (new < old) == metric.lower_is_better
     return f"{'+' if new > old else '−'}{size}", "better" if is_better else "worse"
-
-
-@dataclass(frozen=True)
-class Slice:
-    """The eval rows in which a feature has one value. A metric that is undefined on them is left out."""
-
-    value: str
-    rows: int
-    metrics: Metrics
 
 
 @dataclass(frozen=True)
@@ -82,6 +75,14 @@ class TrainedModel:
     charts: dict[str, Chart]  # by the names of their captions in `quality.html`
     details: Details  # as the task stored them, of which the template shows the confusion matrix
     slices: list[SliceTable]
+    against_constant: str | None
+    weak_spots: list[WeakSpot]
+    inputs: list[Input]
+
+    @property
+    def possible_leak(self) -> Input | None:
+        """The feature that has nearly all the importance, if one does."""
+        return possible_leak(self.inputs)
 
 
 def describe_model(context: Context, headline: Metric) -> TrainedModel | None:
@@ -90,13 +91,17 @@ def describe_model(context: Context, headline: Metric) -> TrainedModel | None:
         return None
     training, evaluated = trained.info_as(TrainInfo), context.artifacts.get("evaluate")
     details = (evaluated and read_json(evaluated.folder / "details.json")) or {}
+    info = evaluated.info_as(EvaluationInfo) if evaluated else None
+    slices = {name: [Slice(**each) for each in own] for name, own in details.get("slices", {}).items() if own}
+    spots = weak_spots(slices, info.metrics["loss"]) if info else []
+    chosen = list(dict.fromkeys([*(each.feature for each in spots), *slices]))[:_CHOSEN_TABLES]
     tables = [
-        SliceTable(feature, [Slice(**each) for each in slices[:_SHOWN_SLICES]], len(slices[_SHOWN_SLICES:]))
-        for feature, slices in details.get("slices", {}).items()
-        if slices
+        SliceTable(name, slices[name][:_SHOWN_SLICES], len(slices[name][_SHOWN_SLICES:]))
+        for name in (slices if context.spec.report.slices else chosen)
     ]
-    charts = _learning_charts(training, headline) | _error_charts(details)
-    return TrainedModel(training, charts, details, tables)
+    charts = _learning_charts(training, headline) | _error_charts(details, context.summary.threshold)
+    inputs = ranked_inputs(context.summary.importance or {})
+    return TrainedModel(training, charts, details, tables, info and info.against_constant, spots, inputs)
 
 
 def _learning_charts(training: TrainInfo, headline: Metric) -> dict[str, Chart]:
@@ -120,12 +125,19 @@ def _learning_charts(training: TrainInfo, headline: Metric) -> dict[str, Chart]:
     return charts
 
 
-def _error_charts(details: Details) -> dict[str, Chart]:
+def _error_charts(details: Details, threshold: float | None) -> dict[str, Chart]:
     """Chart the model's errors on the eval rows, in whichever ways its task has stored them."""
     charts = {}
     if roc := details.get("roc"):
         series = [_diagonal([0, 1]), Series("line", BLUE, roc["fpr"], roc["tpr"])]
         charts["roc"] = Chart(series, "False positive rate", "True positive rate")
+    if (cuts := details.get("thresholds")) and threshold:
+        series = [
+            Series("dashes", GREY, [threshold] * 2, [0, 1]),
+            Series("line", BLUE, cuts["threshold"], cuts["precision"]),
+            Series("line", VERMILION, cuts["threshold"], cuts["recall"]),
+        ]
+        charts["thresholds"] = Chart(series, "Threshold", "Precision, recall")
     if calibration := details.get("calibration"):
         x, y = calibration["predicted"], calibration["observed"]
         series = [_diagonal([0, *x, *y]), Series("line", BLUE, x, y), Series("dots", BLUE, x, y)]

@@ -35,6 +35,11 @@ def judge(context: Context) -> Verdict:
     if summary.rolled_back:
         advice = "Wait for new data, change the spec, or run with --force publish to bring it back."
         return Verdict("quiet", "Rolled back", "This model was rolled back", live, advice)
+    if (trial := context.spec.trial) and outcome in ("done", "unchanged"):
+        state = f"A trial publishes nothing. {live}"
+        return Verdict(
+            "good", "Trial", f"The trial {trial} is done", state, "Compare it by `shardmill runs`."
+        )
     if outcome == "unchanged":
         state = f"Every stage was cached. The figures below are from the run that made them. {live}"
         return Verdict("quiet", "Unchanged", "Nothing changed", state)

@@ -49,22 +49,32 @@ class Run:
 
     @contextmanager
     def opened(
-        self, given: GivenSpec, until: str | None, force: str | None, overrides: Mapping[str, Any]
+        self,
+        given: GivenSpec,
+        until: str | None,
+        force: str | None,
+        overrides: Mapping[str, Any],
+        trial: str | None = None,
     ) -> Iterator[None]:
         """Load the spec, and hold its locks and its log for the block."""
         last, forced = _stage_name(until), _stage_name(force)
-        spec = load_spec(given, overrides)
+        spec = load_spec(given, overrides).as_trial(trial)
         worker = self.worker = Worker(train=spec.train)
         context = self.context = start_context(spec, worker, last, forced)
         store, name = context.store, context.cache.run_name
-        self.display.title(spec.name)
+        context.overridden = list(overrides)
+        self.display.title(f"{spec.name}, trial {trial}" if trial else spec.name)
+        if overrides and "publish" in context.stages:
+            text = "With these overrides, the run publishes its model if that passes the gate."
+            self.display.show(progress.Note(f"{text} With `--trial NAME`, it would not."))
         with holding_spec(store, f"Another run of {spec.name}"), open_log(store, name) as worker.log:
             remove(store.scratch)  # what a killed run left
             self.summary, self.is_opened = context.summary, True
             self.summary.log = str(log_path(store, name))
             try:
                 self.display.begin("starting")
-                Published(store).clear_unfinished()
+                if context.is_build:
+                    Published(store).clear_unfinished()
                 self._warm_up()
                 yield
             except BaseException as error:

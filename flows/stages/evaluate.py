@@ -37,8 +37,11 @@ class Evaluate(Stage):
         info = evaluated.info_as(EvaluationInfo)
         summary.model = str(evaluated.folder / MODEL)
         summary.metrics, summary.test_metrics = info.metrics, info.test_metrics
+        summary.threshold, summary.class_metrics = info.threshold, info.class_metrics
+        summary.importance = info.importance
         headline = headline_among(info.metrics)
-        return StageResult(self.ran, f"{headline} {info.metrics[headline]:.4g}")
+        chosen = f", threshold {info.threshold:.4g}" if self.spec.label and self.spec.label.threshold else ""
+        return StageResult(self.ran, f"{headline} {info.metrics[headline]:.4g}{chosen}")
 
     def settings(self) -> keys.Inputs:
         return keys.evaluate_settings(self.spec)

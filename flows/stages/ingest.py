@@ -45,7 +45,7 @@ class Ingest(Stage):
             self._reading.explain = self._why_unread
             yield self._reading
         if not context.is_forecast:
-            if self._reading.made:  # as always in the first run after an upgrade
+            if self._reading.made and context.is_build:  # as always in the first run after an upgrade
                 Baseline(context).upgrade()
             context.plan.save(self.store)
         self._wholes = (yield from self._look_up()) if self._tables else self._reading.artifacts
@@ -78,7 +78,7 @@ class Ingest(Stage):
             listed_all = True
         finally:
             # Also after a time-out, so that a retry goes on hashing where this attempt stopped.
-            if not self.context.is_forecast:
+            if self.context.is_build:
                 fingerprints.save(listed_all)
 
     def finish(self) -> StageResult:

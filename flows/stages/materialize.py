@@ -77,7 +77,8 @@ class Materialize(Stage):
 
     def finish(self) -> StageResult:
         context, dataset = self.context, self.context.artifacts["materialize"]
-        Baseline(context).accept()
+        if context.is_build:
+            Baseline(context).accept()
         if self.spec.label:
             TrainingData.of(context).save(self.spec, self.store)
         context.summary.dataset = str(dataset.folder)

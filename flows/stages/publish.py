@@ -9,13 +9,13 @@ from shardmill.errors import GateError, ShardmillError
 from shardmill.hooks import user_code
 from shardmill.hooks.loading import hook_file
 from shardmill.serving.publishing import MODEL, Blocked, Compared, Published, Version, VersionRecord
-from shardmill.sources.registry import traits_of
 from shardmill.storage.files import hash_file, read_json
 from shardmill.store.records import EvaluationInfo, TrainInfo
 from shardmill.wording import plural
 
 from ..plan import keys
 from ..plan.context import Context
+from ..plan.recordable import recordable
 from .comparison import known_comparison, score_both
 from .gate import check_gate
 from .stage import Stage, StageResult, Step, Steps
@@ -31,7 +31,10 @@ class Publish(Stage):
     done_word, done_headline = "Done", "Done, with no new model to publish"
 
     def steps(self) -> Steps:
-        self._published, self._model = Published(self.store), keys.model(self.context.artifacts["train"])
+        self._published, self._model = (
+            Published(self.store),
+            keys.model(self.context.artifacts["train"], self.spec.label),
+        )
         if not self.context.is_forecast:
             self._published.heal()
             self._mend()
@@ -77,6 +80,9 @@ class Publish(Stage):
         is_live = live is not None and self._rival is None
         # A model that is live already keeps the record of how it got there.
         recorded = live.record.comparison if live and is_live else comparison
+        if live and is_live and self.is_forced:  # it now takes its own place
+            own = {"metrics": info.metrics, "published_metrics": info.metrics, "loss_by_chance": 0}
+            recorded = Compared(version=live.number, model=live.model, rows=context.rows.eval, **own)
         self._summarize(recorded)
         check_gate(self.spec, info, comparison)
         if live and is_live and not self.is_forced and not published.damage():
@@ -147,15 +153,6 @@ def with_provenance(record: VersionRecord, context: Context) -> VersionRecord:
         hashes = used.get("files", {})
         files |= {name: each if name.endswith(".py") else None for name, each in hashes.items()}
         libraries |= used.get("packages", {})
-    # A database's address, a runner's options and a launcher's arguments can hold passwords.
-    written = keys.section(spec, "sources", "runner")
-    written.get("train", {}).pop("launch", None)
-    owners = [
-        (written, spec.sources),
-        *((written["tables"][name], each.sources) for name, each in spec.tables.items()),
-    ]
-    for owner, sources in owners:
-        owner["sources"] = [keys.section(each, *traits_of(each).secret_keys) for each in sources]
     provenance = {
         "run": context.cache.run_name,
         "inputs": [
@@ -166,7 +163,7 @@ def with_provenance(record: VersionRecord, context: Context) -> VersionRecord:
             ]
         ],
         "rows": context.rows,
-        "spec": written,
+        "spec": recordable(spec),
         "code": {"shardmill": metadata.version("shardmill"), "files": files},
         "libraries": libraries,
         **({"folder": str(spec.folder)} if spec.tables else {}),

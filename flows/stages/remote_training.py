@@ -48,6 +48,7 @@ class RemoteJob(Record):
     spec: dict[str, Any]
     inputs: dict[str, Any]
     start: int | None
+    trial: str | None = None
 
 
 def train_elsewhere(context: Context, slot: Slot, start: Version | None) -> None:
@@ -63,7 +64,11 @@ def train_elsewhere(context: Context, slot: Slot, start: Version | None) -> None
     )
     document |= {"store": str(context.store.root), "sources": [{"path": "unused"}]}
     job = RemoteJob(
-        version=JOB_VERSION, spec=document, inputs=slot.inputs, start=start.number if start else None
+        version=JOB_VERSION,
+        trial=spec.trial,
+        spec=document,
+        inputs=slot.inputs,
+        start=start.number if start else None,
     )
     try:
         write_json(folder / PULSE, 0)

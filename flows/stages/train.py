@@ -121,7 +121,7 @@ class Train(Stage):
                 "Raise `split.eval`, or stop with `--until materialize`."
             )
         start = self.choose_start()
-        if not self.context.is_forecast:
+        if self.context.is_build:
             start.pin(self.store)
 
         def train(_: list[Slot]) -> None:

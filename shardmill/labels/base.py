@@ -14,7 +14,7 @@ from shardmill.dataset.columns import Column
 from shardmill.dataset.shards import Split
 from shardmill.labels.fitted import FittedLabel
 from shardmill.labels.tally import Scored, Tally
-from shardmill.spec.label import LabelSpec
+from shardmill.spec.label import LabelSpec, Threshold
 from shardmill.statistics import Moments
 from shardmill.store.records import Metrics
 
@@ -54,6 +54,7 @@ class Task(ABC):
     """
 
     label: FittedLabel
+    threshold: float = 0.5  # for a task that has one: the probability above which a row is positive
 
     # If so, a sigmoid or softmax at the end of a user's model is skipped. If not, a network learns standard
     # scores, which the label's `mean` and `std` turn into its own units.
@@ -136,6 +137,10 @@ class Task(ABC):
 
         `batches` are the split's rows, and `metrics` are what an earlier pass over them gave.
         """
+
+    def at_threshold(self, wanted: Threshold, batches: Iterable[Scored]) -> "Task":
+        """Return the task with the threshold that gives what is wanted on these rows, if it has one."""
+        return self
 
     @abstractmethod
     def predictions(self, tf: ModuleType, scores: Tensor) -> dict[str, Tensor]:

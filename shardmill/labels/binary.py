@@ -1,6 +1,8 @@
 """The `binary` task: one of two classes, from one logit, which is that of the second class."""
 
+import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from types import ModuleType
 
 import numpy as np
@@ -13,10 +15,10 @@ from shardmill.errors import DataError, listing
 from shardmill.labels import multiclass
 from shardmill.labels.base import Chart, ClassCounts, Details, Tensor
 from shardmill.labels.fitted import FittedLabel
-from shardmill.labels.ranking import Ranking
+from shardmill.labels.ranking import Cuts, Ranking
 from shardmill.labels.tally import Scored, Tally, Verdict
 from shardmill.reading.tokens import class_names
-from shardmill.spec.label import LabelSpec
+from shardmill.spec.label import LabelSpec, Target, Threshold
 from shardmill.statistics import Moments
 from shardmill.store.records import Metrics
 
@@ -80,13 +82,30 @@ class Binary(multiclass.Multiclass):
         return np.logaddexp(0, np.where(rows.labels == 1, -rows.scores, rows.scores))
 
     def chosen(self, scores: np.ndarray) -> np.ndarray:
-        return (scores > 0).astype(int)
+        return (scores > self._logit).astype(int)
+
+    @property
+    def _logit(self) -> float:
+        """The threshold as a score."""
+        return math.log(self.threshold / (1 - self.threshold))
+
+    def at_threshold(self, wanted: Threshold, batches: Iterable[Scored]) -> "Binary":
+        if isinstance(wanted, float):
+            return replace(self, threshold=wanted)
+        ranking = Ranking()
+        for batch in batches:
+            ranking.add(batch)
+        if (cuts := ranking.cuts()) is None:
+            text = "label.threshold: the eval rows are all of one class, so it stays at 0.5."
+            progress.emit(progress.Note(text, warning=True))
+            return self
+        return replace(self, threshold=float(_probabilities(cuts.scores[_best_cut(cuts, wanted)])))
 
     def tally(self) -> Tally:
         return _BinaryTally(self)
 
     def details(self, batches: Iterable[Scored], split: Split, metrics: Metrics) -> Details:
-        """Return the confusion matrix, the calibration curve and, with rows of both classes, the ROC."""
+        """Return the confusion matrix, the calibration curve and, with rows of both classes, two more."""
         confusion, ranking = multiclass.Confusion(self, split), Ranking()
         bins = np.zeros((4, len(_LOGIT_EDGES) + 1))
         for batch in batches:
@@ -96,11 +115,38 @@ class Binary(multiclass.Multiclass):
         details = confusion.details() | {"calibration": _calibration(bins)}
         if curve := ranking.curve(_ROC_POINTS):
             details["roc"] = dict(zip(("fpr", "tpr"), curve, strict=True))
+        if cuts := ranking.cuts():
+            probabilities = _probabilities(cuts.scores)
+            # Evenly in rank and in probability, since a rare label has nearly all its rows at one end.
+            even = np.searchsorted(-probabilities, np.linspace(-1, 0, _ROC_POINTS // 2))
+            ranked = np.linspace(0, len(probabilities), _ROC_POINTS // 4).astype(int)
+            kept = np.unique(np.union1d(even, ranked).clip(0, len(probabilities) - 1))[::-1]
+            series = {"threshold": probabilities, "precision": cuts.precision, "recall": cuts.recall}
+            details["thresholds"] = {name: each[kept].tolist() for name, each in series.items()}
         return details
 
     def predictions(self, tf: ModuleType, scores: Tensor) -> dict[str, Tensor]:
-        chosen, probability = tf.cast(scores > 0, tf.int32), tf.sigmoid(scores)
+        chosen, probability = tf.cast(scores > self._logit, tf.int32), tf.sigmoid(scores)
         return {"prediction": tf.gather(tf.constant(self.label.classes), chosen), "probability": probability}
+
+
+def _probabilities(logits: np.ndarray) -> np.ndarray:
+    """Return logits as probabilities that are never quite 0 or 1, so that they can be turned back."""
+    return 1 / (1 + np.exp(-np.clip(logits, -36, 36)))
+
+
+def _best_cut(cuts: Cuts, wanted: Target | str) -> int:
+    """Return the place of the cut with the best F1, or else of the best one that meets the target."""
+    precision, recall = cuts.precision, cuts.recall
+    if not isinstance(wanted, Target):
+        return int(np.argmax(precision * recall / np.maximum(precision + recall, 1e-300)))
+    if wanted.recall:  # the last cut has every row, and so meets any such target
+        return int(np.argmax(np.where(recall >= wanted.recall, precision, -1)))
+    least = min(wanted.precision or 1, precision.max())
+    if least != wanted.precision:
+        text = f"label.threshold: no threshold gives a precision of {wanted.precision:g} on the eval rows."
+        progress.emit(progress.Note(f"{text} The best one gives {least:.3g}.", warning=True))
+    return int(np.argmax(np.where(precision >= least, recall, -1)))
 
 
 def _check_positive(positive: Sequence[str], column: str, counts: ClassCounts) -> None:
@@ -116,7 +162,7 @@ def _check_positive(positive: Sequence[str], column: str, counts: ClassCounts) -
 
 
 class _BinaryTally(multiclass.ClassTally):
-    """Adds the areas under the ROC and precision-recall curves, which need rows of both classes."""
+    """Adds two areas under curves, and the positive class's own metrics. All need rows of both classes."""
 
     def __init__(self, task: Binary) -> None:
         super().__init__(task)
@@ -130,7 +176,10 @@ class _BinaryTally(multiclass.ClassTally):
         if not self._actual.all():
             return super().metrics()
         auc, average_precision = self._ranking.areas()
-        return {**super().metrics(), "auc": auc, "pr_auc": average_precision}
+        return {**super().metrics(), "auc": auc, "pr_auc": average_precision, **self._of_class(1)}
+
+    def by_class(self) -> None:
+        return None
 
     def verdict(self) -> Verdict:
         if not self._actual.all():

@@ -21,7 +21,7 @@ from shardmill.spec.label import LabelSpec
 from shardmill.statistics import Moments
 from shardmill.store.records import Metrics
 
-_SHOWN_CLASSES = 30
+_SHOWN_CLASSES, _MEASURED_CLASSES = 30, 200
 _ROUNDING = 1e-12
 
 
@@ -127,9 +127,10 @@ class ClassTally(Tally):
     """The loss and the accuracy, from sums that are kept for each class."""
 
     def __init__(self, task: Multiclass) -> None:
-        self._task, self._right = task, 0.0
+        self._task = task
         classes = len(task.label.classes)
-        self._actual, self._squared_weights, self._losses, self._chosen = np.zeros((4, classes))
+        self._actual, self._squared_weights, self._losses, self._chosen, self._hits = np.zeros((5, classes))
+        self._rows = np.zeros(classes, int)
 
     def add(self, rows: Scored) -> None:
         super().add(rows)
@@ -139,7 +140,24 @@ class ClassTally(Tally):
         self._squared_weights += np.bincount(labels, weights**2, classes)
         self._losses += np.bincount(labels, weights * self._task.row_losses(rows), classes)
         self._chosen += np.bincount(chosen, weights, classes)
-        self._right += float(weights[labels == chosen].sum())
+        self._hits += np.bincount(labels, weights * (labels == chosen), classes)
+        self._rows += np.bincount(labels, minlength=classes)
+
+    @property
+    def _right(self) -> float:
+        return float(self._hits.sum())
+
+    def by_class(self) -> dict[str, Metrics] | None:
+        """Return the rows, precision, recall and F1 of the commonest classes, in the order of the classes."""
+        commonest = np.sort(np.argsort(-self._rows, kind="stable")[:_MEASURED_CLASSES])
+        names = self._task.label.classes
+        return {names[each]: {"rows": int(self._rows[each]), **self._of_class(each)} for each in commonest}
+
+    def _of_class(self, place: int) -> Metrics:
+        """Return one class's precision, recall and F1. A share of no rows counts as 0."""
+        hits, actual, chosen = (float(each[place]) for each in (self._hits, self._actual, self._chosen))
+        shares = {"precision": chosen, "recall": actual, "f1": (actual + chosen) / 2}
+        return {name: hits / whole if whole else 0.0 for name, whole in shares.items()}
 
     def metrics(self) -> Metrics:
         return {"loss": self.objective(None), "accuracy": self._right / self.weight}

@@ -1,5 +1,7 @@
 """ROC AUC and average precision of a stream of scores, in bounded memory."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from shardmill.labels.tally import Scored
@@ -8,6 +10,15 @@ _BUFFERED_ROWS = 2**19
 # Neighbours are merged only within 1 part in this many of each class's weight above them. The top of the
 # ranking, which decides average precision when positives are rare, therefore stays exact.
 _RESOLUTION = 8192
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Scores from high to low, each with the precision and the recall of taking the rows above it."""
+
+    scores: np.ndarray
+    precision: np.ndarray
+    recall: np.ndarray
 
 
 class Ranking:
@@ -45,6 +56,17 @@ class Ranking:
         # With the corner before each, so that a long tie keeps both its ends.
         false, true = rates[:, np.union1d(after, np.maximum(after - 1, 0))]
         return false.tolist(), true.tolist()
+
+    def cuts(self) -> Cuts | None:
+        """Return a cut below each distinct score, or None if either class has no weight.
+
+        A cut lies halfway to the next score, so that rounding moves no row across it.
+        """
+        scores, positives, negatives = self._levels()
+        if not (positives.any() and negatives.any()):
+            return None
+        found, below = positives.cumsum(), np.append(scores[1:], scores[-1] - 1)
+        return Cuts((scores + below) / 2, found / (found + negatives.cumsum()), found / found[-1])
 
     def untied_share(self) -> float:
         """Return the share of AUC's variance by chance that ties leave: 1 with none, 0 if all scores tie."""

@@ -63,6 +63,10 @@ class Tally(ABC):
     def verdict(self) -> Verdict:
         """Say whether the scores beat a constant prediction by more than chance."""
 
+    def by_class(self) -> dict[str, Metrics] | None:
+        """Return the metrics of each class, for a task whose own metrics do not tell them."""
+        return None
+
     def objective(self, class_weights: Sequence[float] | None) -> float:
         """Return the loss as training weighs it, which is what early stopping watches."""
         return self.metrics()["loss"]

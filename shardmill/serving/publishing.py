@@ -146,8 +146,9 @@ class Published:
     """A spec's published versions, as they are when this is made."""
 
     def __init__(self, store: Store) -> None:
-        self._folder, self._pointer_file = store.home / "models", store.home / "published.json"
-        self._upload, self._cleared_file = store.scratch / "upload", store.home / "cleared.json"
+        home = store.builds_home
+        self._folder, self._pointer_file = home / "models", home / "published.json"
+        self._upload, self._cleared_file = store.scratch / "upload", home / "cleared.json"
         self._pointer = _Pointer.model_validate(read_json(self._pointer_file) or {})
         if isinstance(self._folder, Path):
             taken = _numbers(each.name for each in self._folder.glob("*"))

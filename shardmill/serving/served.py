@@ -41,6 +41,7 @@ class Served(pydantic.BaseModel):
     schema_inputs: tuple[str, ...] = ()  # the features of that schema that a request must hold
     label: LabelSpec
     classes: tuple[str, ...] = ()
+    threshold: float = 0.5  # of a binary model: the probability above which it predicts the positive class
     learner: str = "neural"  # the one that trained the model
     # The fields that are derived or looked up, by name. For these, `features` and `label` give only the type.
     computed: dict[str, Field] = pydantic.Field(default_factory=dict, exclude_if=operator.not_)

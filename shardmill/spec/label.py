@@ -3,10 +3,11 @@
 This module is cheap to import. What a task computes is in `shardmill.labels`.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from shardmill.spec.base import Section, Text, Texts
 from shardmill.spec.tables import unless_set
@@ -29,6 +30,9 @@ METRICS = {
         Metric("accuracy", "Accuracy"),
         Metric("auc", "ROC AUC"),
         Metric("pr_auc", "PR AUC"),
+        Metric("precision", "Precision"),
+        Metric("recall", "Recall"),
+        Metric("f1", "F1"),
         Metric("rmse", "RMSE", lower_is_better=True),
         Metric("mae", "MAE", lower_is_better=True),
     )
@@ -42,11 +46,16 @@ class TaskOptions:
     metrics: tuple[str, ...]
     has_classes: bool
     classes_may_change: bool = False  # a model with other classes can still be compared, or continued
+    has_threshold: bool = False  # on the probability, above which the positive class is predicted
 
 
 TaskName = Literal["binary", "multiclass", "regression"]
 TASK_OPTIONS: dict[str, TaskOptions] = {
-    "binary": TaskOptions(("auc", "pr_auc", "accuracy", "loss"), has_classes=True),
+    "binary": TaskOptions(
+        ("auc", "pr_auc", "precision", "recall", "f1", "accuracy", "loss"),
+        has_classes=True,
+        has_threshold=True,
+    ),
     "multiclass": TaskOptions(("accuracy", "loss"), has_classes=True, classes_may_change=True),
     "regression": TaskOptions(("rmse", "mae", "loss"), has_classes=False),
 }
@@ -55,6 +64,22 @@ TASK_OPTIONS: dict[str, TaskOptions] = {
 def metrics_of(task: str) -> tuple[Metric, ...]:
     """Return a task's metrics in the order in which the report shows them, with the headline first."""
     return tuple(METRICS[name] for name in TASK_OPTIONS[task].metrics)
+
+
+class Target(Section):
+    """The least precision, or the least recall, that a threshold is to give on the eval rows."""
+
+    precision: Annotated[float, Field(gt=0, le=1)] | None = None
+    recall: Annotated[float, Field(gt=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _one_target(self) -> Self:
+        if (self.precision is None) == (self.recall is None):
+            raise ValueError("give either `precision` or `recall`")
+        return self
+
+
+Threshold = Annotated[float, Field(gt=0, lt=1)] | Target | Literal["best_f1"]
 
 
 class LabelSpec(Section):
@@ -70,6 +95,17 @@ class LabelSpec(Section):
     positive: Annotated[Texts, Field(min_length=1)] | None = None
     weight: Text | None = None
     table: Text | None = unless_set("from")
+    threshold: Threshold | None = unless_set()
+
+    @field_validator("threshold", mode="wrap")
+    @classmethod
+    def _one_message(cls, value: Any, check: Callable[[Any], Any]) -> Any:
+        try:
+            return check(value)
+        except ValidationError:
+            raise ValueError(
+                "give a number between 0 and 1, `best_f1`, {precision: …} or {recall: …}"
+            ) from None
 
     @model_validator(mode="before")
     @classmethod
@@ -85,6 +121,8 @@ class LabelSpec(Section):
             raise ValueError("give `above` or `positive`, not both")
         if rules and self.task != "binary":
             raise ValueError("`above` and `positive` need `task: binary`")
+        if self.threshold is not None and not TASK_OPTIONS[self.task].has_threshold:
+            raise ValueError("`threshold` needs `task: binary`")
         return self
 
     def check_suits(self, gate_metrics: list[str], weighs_classes: bool) -> None:

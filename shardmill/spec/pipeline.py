@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, Union, get_args
 
 from pydantic import ByteSize, Field, PositiveInt, PrivateAttr, field_validator, model_validator
 
-from shardmill.errors import suggest
+from shardmill.errors import SpecError, suggest
 from shardmill.limits import MIB
 from shardmill.spec.base import Bytes, Hook, Memory, OneOrMany, Seconds, Section, Text, Texts
 from shardmill.spec.checks import ChecksSpec
@@ -84,6 +84,9 @@ class ReportSpec(Section):
     slices: Texts = Field(default_factory=list)
 
 
+_FOLDER_NAME, _FOLDER_NAME_RULE = r"\w[\w.-]{0,99}", "use up to 100 letters, digits, '_', '-' and '.'"
+
+
 class Spec(Section):
     """A checked spec. Make one with `load_spec` or `make_spec`, which also tell it where its file is."""
 
@@ -112,6 +115,20 @@ class Spec(Section):
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
     _name: str = PrivateAttr(default="pipeline.yaml")
+    _trial: str | None = PrivateAttr(default=None)
+
+    @property
+    def trial(self) -> str | None:
+        """The name of the trial that the spec is run as, or None for a build."""
+        return self._trial
+
+    def as_trial(self, name: str | None) -> "Spec":
+        """Return the spec, to be run as the trial of this name."""
+        if name is not None and not re.fullmatch(_FOLDER_NAME, name):
+            raise SpecError(f"--trial: {_FOLDER_NAME_RULE}.")
+        copy = self.model_copy()
+        copy._trial = name
+        return copy
 
     @property
     def file(self) -> Path:
@@ -179,8 +196,8 @@ class Spec(Section):
     @field_validator("name")
     @classmethod
     def _usable_as_folder(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-            raise ValueError("use up to 100 letters, digits, '_', '-' and '.'")
+        if not re.fullmatch(_FOLDER_NAME, name):
+            raise ValueError(_FOLDER_NAME_RULE)
         return name
 
     @field_validator("stages", mode="before")

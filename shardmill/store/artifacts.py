@@ -34,6 +34,7 @@ Listing = Mapping[str, StorePath]  # the files of a folder, as `files_in` gives 
 
 FORMAT_VERSION = 1
 RECORD = "artifact.json"
+TRIALS = "trials"  # the folder, in a spec's home
 _MARKER = "store.json"
 
 
@@ -195,19 +196,21 @@ def files_by_key(kind_folder: StorePath) -> dict[str, dict[str, StorePath]]:
 class Store:
     """One spec's view of a store, which several specs may share.
 
-    The artifacts lie under `root`, and belong to all specs. The spec's own files lie under `home`. Making a
-    `Store` writes nothing.
+    The artifacts lie under `root`, and belong to all specs. The spec's own files lie under `home`. A trial
+    has a `home` of its own, and only reads the `builds_home`. Making a `Store` writes nothing.
     """
 
     def __init__(self, spec: Spec) -> None:
         self.root = spec.resolve(spec.store).resolve()
-        self.home = self.root / "specs" / spec.name
+        self.builds_home = self.root / "specs" / spec.name
+        self.trials = self.builds_home / TRIALS
+        self.home = self.trials / spec.trial if spec.trial else self.builds_home
         self.scratch = self.home / "scratch"  # a run's temporary files
         self.runs = self.home / "runs"  # the artifacts that each run used
         self.partitions = self.home / "partitions.json"  # what the last run ingested
         self.lookups = self.home / "lookups.json"  # what the last run looked each partition up in
-        self.fingerprints = self.home / "fingerprints.json"  # the hashes of the input files
-        self.accepted = self.home / "accepted.json"  # the baseline that later builds are measured against
+        self.fingerprints = self.builds_home / "fingerprints.json"  # the hashes of the input files
+        self.accepted = self.builds_home / "accepted.json"  # the baseline that builds are measured against
         self.lock = self.root / "locks" / "store"  # runs share it, and upkeep holds it alone
         marker = read_json(self.root / _MARKER)
         self.exists = marker is not None

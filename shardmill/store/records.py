@@ -198,6 +198,9 @@ class EvaluationInfo(Record):
     beats_constant: bool
     against_constant: str
     test_metrics: Metrics | None = None
+    threshold: float | None = None
+    class_metrics: dict[str, Metrics] | None = None
+    importance: dict[str, float] | None = None
 
 
 class Comparison(Record):

@@ -1,10 +1,10 @@
-"""Measure a model by slice: the eval rows, grouped by the raw values of each feature in `report.slices`."""
+"""Measure a model by slice: the eval rows, grouped by the raw values of one feature at a time."""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -16,20 +16,23 @@ from shardmill.arrays import floats, is_list, lengths_of, plain
 from shardmill.errors import suggest
 from shardmill.features.output_values import flat_values
 from shardmill.features.registry import feature_field
-from shardmill.labels.base import Chart
+from shardmill.labels.base import Chart, Task
 from shardmill.labels.fitted import class_name
-from shardmill.labels.tally import Tally
+from shardmill.labels.tally import Scored, Tally
 from shardmill.reading.cells import Habits
+from shardmill.reading.chunks import read_chunk
 from shardmill.reading.tfx_schema import INPUT_PREFIX
 from shardmill.reading.tokens import to_tokens
 from shardmill.spec.pipeline import Spec
 from shardmill.spellings import one_spelling
 
 from ..base import Chunks
-from .ingested_rows import Exported, Truth, read_rows
+from .ingested_rows import Truth
 
 _MOST_VALUES, _RANGES = 20, 5
 _COUNTED_VALUES, _SAMPLED_VALUES = 10_000, 100_000
+_CHOSEN_FEATURES, _CHOSEN_ROWS, _SLICED_KINDS = 30, 200_000, ("number", "token", "timestamp")
+_BATCH_ROWS = 4096
 _OTHER, _MISSING = "(other)", "(missing)"
 
 
@@ -143,24 +146,64 @@ def _usable(spec: Spec, first: pa.RecordBatch, truth: Truth) -> Iterator[tuple[s
             yield name, kinds[name] == "timestamp"
 
 
-def slice_metrics(spec: Spec, analyzed: Path, model: Path, chunks: Chunks, row_count: int) -> Chart:
+def _chosen(spec: Spec, first: pa.RecordBatch, by_importance: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Yield the features to slice by where the spec names none, and whether their values are times."""
+    fields = {name: feature_field(name, each) for name, each in spec.features.items() if each.is_input}
+    single = [name for name, each in fields.items() if each.kind in _SLICED_KINDS and not each.is_list]
+    rank = {name: place for place, name in enumerate(by_importance)}
+    raw = [each.removeprefix(INPUT_PREFIX) for each in first.schema.names if each.startswith(INPUT_PREFIX)]
+    raw = [name for name in raw if lengths_of(first[INPUT_PREFIX + name]).max() <= 1]
+    for name in sorted(single + raw, key=lambda name: rank.get(name, len(rank)))[:_CHOSEN_FEATURES]:
+        yield name, name in fields and fields[name].kind == "timestamp"
+
+
+@dataclass(frozen=True)
+class SlicedRows:
+    """The eval rows twice over, in one order: as they were ingested, and as the shards were scored."""
+
+    task: Task
+    truth: Truth
+    chunks: Chunks
+    count: int
+    scored: Iterator[Scored]
+
+    def raw(self, most: int) -> Iterator[pa.RecordBatch]:
+        """Yield the first `most` ingested rows."""
+        for chunk in map(read_chunk, self.chunks):
+            for start in range(0, min(len(chunk), most), _BATCH_ROWS):
+                yield chunk[start : min(start + _BATCH_ROWS, most)]
+            if (most := most - len(chunk)) <= 0:
+                return
+
+    def paired(self, most: int) -> Iterator[tuple[pa.RecordBatch, Scored]]:
+        """Yield the same batches, each with its rows' scores. This can be done once."""
+        held: list[Scored] = []
+        for rows in self.raw(most):
+            while sum(len(each.labels) for each in held) < len(rows):
+                held.append(next(self.scored))
+            joined = Scored(*map(np.concatenate, zip(*(vars(each).values() for each in held), strict=True)))
+            held = [joined.take(slice(len(rows), None))]
+            yield rows, joined.take(slice(len(rows)))
+
+
+def slice_metrics(spec: Spec, data: SlicedRows, by_importance: Sequence[str]) -> Chart:
     """Return, for each name in `report.slices`, the value, rows and metrics of each slice that has rows.
 
-    `chunks` hold the `row_count` eval rows, and `model` is the SavedModel that scores them.
+    Without any names, it takes the most important features, and only so many rows.
     """
-    truth, exported = Truth(analyzed), Exported(model)
-    usable = _usable(spec, next(read_rows(chunks)), truth)
-    slicers = {name: _Slicer(is_time, row_count) for name, is_time in usable}
-    for rows in read_rows(chunks):
+    truth, first = data.truth, next(data.raw(_BATCH_ROWS))
+    most = data.count if spec.report.slices else min(data.count, _CHOSEN_ROWS)
+    usable = _usable(spec, first, truth) if spec.report.slices else _chosen(spec, first, by_importance)
+    slicers = {name: _Slicer(is_time, most) for name, is_time in usable}
+    for rows in data.raw(most) if slicers else ():
         for name, slicer in slicers.items():
             slicer.survey(_values(rows, name, truth)[0])
     for slicer in slicers.values():
         slicer.settle()
 
-    tallies: dict[tuple[str, int], Tally] = defaultdict(truth.task.tally)
+    tallies: dict[tuple[str, int], Tally] = defaultdict(data.task.tally)
     counts: Counter[tuple[str, int]] = Counter()
-    for rows in read_rows(chunks, exported.made_bytes):
-        scored = truth.scored(rows, exported.scores(rows))
+    for rows, scored in data.paired(most) if slicers else ():
         for name, slicer in slicers.items():
             for place, own in slicer.members(*_values(rows, name, truth)):
                 tallies[name, place].add(scored.take(own))

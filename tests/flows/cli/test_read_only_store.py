@@ -9,7 +9,7 @@ import sys
 import pyarrow.parquet as pq
 import pytest
 
-from shardmill._flows.report.page import report_path
+from shardmill._flows.report.history import report_path
 from shardmill.storage.locks import holding
 from tests.support.building import build
 from tests.support.commands import SHARDMILL, write_part
@@ -47,7 +47,7 @@ def run(tmp_path_factory):
     write_part((folder := tmp_path_factory.mktemp("project")) / "data/day.csv", 0)
     (folder / "pipeline.yaml").write_text(json.dumps(SPEC))
     run = build(folder, SPEC, "publish")
-    (report := report_path(run.store, run.cache.run_name)).parent.mkdir()
+    (report := report_path(run.store.home, run.cache.run_name)).parent.mkdir()
     report.touch()
     run.store.lock.touch()
     subprocess.run(["chmod", "-R", "a-w", run.store.root], check=True)

@@ -5,12 +5,14 @@ import shutil
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 from selenium.webdriver.common.by import By
 
 from shardmill._flows.cli.rollback import roll_back
 from shardmill._flows.plan.summary import RunSummary
-from shardmill._flows.report.page import report_path, write_report
+from shardmill._flows.report.history import report_path
+from shardmill._flows.report.page import write_report
 from shardmill.errors import SpecError
 from shardmill.spec.load import make_spec
 from tests.support.browser import chromium
@@ -70,7 +72,7 @@ def table(texts, selector):
 @pytest.mark.training
 def test_a_published_run_leads_with_both_models_scores(driver, nights):
     texts, summary = show(driver, nights.second.page), nights.second.summary
-    assert nights.second.page == report_path(nights.second.store, nights.second.cache.run_name)
+    assert nights.second.page == report_path(nights.second.store.home, nights.second.cache.run_name)
     assert texts("main > :first-child h1")[0].endswith("Version 2 is published")
     new, old = summary["metrics"]["auc"], summary["published_metrics"]["auc"]
     assert texts("#scores tr:first-child th") == ["", "This model", "Version 1", "Change"]
@@ -82,7 +84,7 @@ def test_a_published_run_leads_with_both_models_scores(driver, nights):
         2,
         summary["rows"]["eval"],
     )
-    assert texts("#model figure h3")[2:] == ["ROC curve", "Calibration"]
+    assert texts("#model figure h3")[2:] == ["ROC curve", "Precision and recall by threshold", "Calibration"]
     assert sum(map(int, texts("#confusion .cell"))) == summary["rows"]["eval"]
     assert "day-2.csv" in texts(".legend")[0]
 
@@ -150,6 +152,10 @@ def test_a_phone_needs_no_sideways_scrolling(driver, nights):
         for run in (nights.second, nights.refused):
             show(driver, run.page)
             assert driver.execute_script("return document.documentElement.scrollWidth") == 360
+            too_wide = (
+                "return [...document.querySelectorAll('.scroll')].filter(e => e.scrollWidth > e.clientWidth)"
+            )
+            assert [each.text for each in driver.execute_script(too_wide)] == []
     finally:
         driver.execute_cdp_cmd("Emulation.clearDeviceMetricsOverride", {})
 
@@ -173,6 +179,39 @@ def test_other_tasks(driver, tmp_path, label, figures, metric):
     assert texts("#confusion th[scope=col]") == (
         [] if figures else ["$mid$", "</style><scr…=1</script>", "_small"]
     )
+
+
+@pytest.mark.training
+def test_the_verdict_names_a_planted_cause_a_useless_column_a_bad_slice_and_a_leak(driver, tmp_path):
+    random = np.random.default_rng(0)
+    rows = pd.DataFrame(random.normal(size=(6000, 3)), columns=["cause", "minor", "useless"])
+    rows["region"] = random.choice(["north", "south", "east", "west"], len(rows))
+    rows["y"] = (
+        3 * rows.cause + rows.minor + random.normal(size=len(rows)) * np.where(rows.region == "east", 2, 0.3)
+    )
+    rows.assign(hint=rows.y.round(2)).to_csv(tmp_path / "rows.csv", index=False)
+    spec = {
+        "sources": {"path": "rows.csv"},
+        "split": {"eval": 0.3},
+        "label": {"column": "y", "task": "regression"},
+        "features": {"useless": "number", "minor": "number", "cause": "number", "region": "category"},
+        "model": {"type": "linear"},
+        "train": {"epochs": 20, "batch_size": 64, "learning_rate": 0.05},
+    }
+    run = reported(tmp_path, spec, until="evaluate")
+    texts, importance = show(driver, run.page), run.summary["importance"]
+    # Shuffling a term of variance v adds 2 v to the squared error.
+    assert list(importance)[:2] == ["cause", "minor"] and importance["cause"] == pytest.approx(18, rel=0.15)
+    assert texts("#matters a") == ["cause", "minor"] and "useless" in texts("#idle")[0] and not texts("#leak")
+    assert texts("#weak-spots a")[0] == "region: east" and "Against a constant" in texts("#insights dt")
+    leaky = reported(tmp_path, spec | {"features": spec["features"] | {"hint": "number"}}, until="evaluate")
+    assert "rests on hint" in show(driver, leaky.page)("#leak")[0]
+
+
+@pytest.mark.training
+def test_a_verdict_from_an_earlier_run_is_said_to_be_one(driver, nights):
+    assert "when an earlier run checked this data" in show(driver, nights.quiet.page)(".legend")[0]
+    assert "There was no baseline" in show(driver, nights.first.page)(".legend")[0]
 
 
 def test_shards_alone_and_many_columns(driver, tmp_path):
