@@ -8,7 +8,8 @@ from shardmill.store.records import Metrics
 
 _LEAK_SHARE = 0.95
 # A slice is among the worst only if it has so many rows, and so many times the loss of all rows.
-_LEAST_ROWS, _LEAST_RATIO = 30, 1.2
+# Since many slices are looked at, it must also lie beyond more than one margin of chance.
+_LEAST_ROWS, _LEAST_RATIO, _LEAST_MARGINS = 30, 1.2, 1.3
 _NAMED = 3
 
 
@@ -19,6 +20,7 @@ class Slice:
     value: str
     rows: int
     metrics: Metrics
+    loss_by_chance: float = 0.0  # by how much its loss may be off
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,12 @@ class WeakSpot:
     feature: str
     slice: Slice
     ratio: float
+
+    @property
+    def is_real(self) -> bool:
+        """Whether it is worse than the rest by much, and by more than chance."""
+        excess = self.slice.metrics.get("loss", 0) * (1 - 1 / self.ratio) if self.ratio >= _LEAST_RATIO else 0
+        return excess > _LEAST_MARGINS * self.slice.loss_by_chance
 
     @property
     def weight(self) -> float:
@@ -40,9 +48,7 @@ def weak_spots(slices: Mapping[str, Sequence[Slice]], loss: float) -> list[WeakS
     spots = []
     for feature, own in slices.items() if loss > 0 else ():
         large = (WeakSpot(feature, s, s.metrics.get("loss", 0) / loss) for s in own if s.rows >= _LEAST_ROWS)
-        spots += sorted((each for each in large if each.ratio >= _LEAST_RATIO), key=lambda each: each.weight)[
-            -1:
-        ]
+        spots += sorted((each for each in large if each.is_real), key=lambda each: each.weight)[-1:]
     return sorted(spots, key=lambda each: -each.weight)[:_NAMED]
 
 

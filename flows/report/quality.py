@@ -101,7 +101,9 @@ def describe_model(context: Context, headline: Metric) -> TrainedModel | None:
     ]
     charts = _learning_charts(training, headline) | _error_charts(details, context.summary.threshold)
     inputs = ranked_inputs(context.summary.importance or {})
-    return TrainedModel(training, charts, details, tables, info and info.against_constant, spots, inputs)
+    return TrainedModel(
+        training, charts, details, tables, info.against_constant if info else None, spots, inputs
+    )
 
 
 def _learning_charts(training: TrainInfo, headline: Metric) -> dict[str, Chart]:

@@ -3,6 +3,7 @@
 import platform
 from functools import partial
 from importlib import metadata
+from typing import Any
 
 from shardmill import progress
 from shardmill.errors import GateError, ShardmillError
@@ -81,7 +82,11 @@ class Publish(Stage):
         # A model that is live already keeps the record of how it got there.
         recorded = live.record.comparison if live and is_live else comparison
         if live and is_live and self.is_forced:  # it now takes its own place
-            own = {"metrics": info.metrics, "published_metrics": info.metrics, "loss_by_chance": 0}
+            own: dict[str, Any] = {
+                "metrics": info.metrics,
+                "published_metrics": info.metrics,
+                "loss_by_chance": 0,
+            }
             recorded = Compared(version=live.number, model=live.model, rows=context.rows.eval, **own)
         self._summarize(recorded)
         check_gate(self.spec, info, comparison)

@@ -18,7 +18,7 @@ from shardmill.features.output_values import flat_values
 from shardmill.features.registry import feature_field
 from shardmill.labels.base import Chart, Task
 from shardmill.labels.fitted import class_name
-from shardmill.labels.tally import Scored, Tally
+from shardmill.labels.tally import Differences, Scored, Tally
 from shardmill.reading.cells import Habits
 from shardmill.reading.chunks import read_chunk
 from shardmill.reading.tfx_schema import INPUT_PREFIX
@@ -202,14 +202,20 @@ def slice_metrics(spec: Spec, data: SlicedRows, by_importance: Sequence[str]) ->
         slicer.settle()
 
     tallies: dict[tuple[str, int], Tally] = defaultdict(data.task.tally)
+    losses: dict[tuple[str, int], Differences] = defaultdict(Differences)
     counts: Counter[tuple[str, int]] = Counter()
     for rows, scored in data.paired(most) if slicers else ():
+        row_losses = data.task.row_losses(scored)
         for name, slicer in slicers.items():
             for place, own in slicer.members(*_values(rows, name, truth)):
                 tallies[name, place].add(scored.take(own))
+                losses[name, place].add(row_losses[own], scored.weights[own])
                 counts[name, place] += len(own)
     slices: Chart = {name: [] for name in slicers}
     for (name, place), tally in sorted(tallies.items()):
         value, metrics = slicers[name].names[place], tally.metrics() if tally.weight else {}
-        slices[name].append({"value": value, "rows": counts[name, place], "metrics": metrics})
+        chance = losses[name, place].margin if tally.weight else 0.0
+        slices[name].append(
+            {"value": value, "rows": counts[name, place], "metrics": metrics, "loss_by_chance": chance}
+        )
     return slices

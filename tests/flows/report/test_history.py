@@ -30,10 +30,14 @@ def test_a_record_keeps_its_released_form(tmp_path):
     head = {"version": 1, "run": "2024-03-01T020000.000000", "label": "73ba17c26e4c6523de891a75beb7b9f3"}
     head["result"] = "58939997c134e3d87de7580898c76ac4"
     verdict = {"word": "Published", "tone": "good", "published": True}
-    assert text == json.dumps({**head, **verdict, "outcome": "done", "rows": ROWS, **scores})
+    released, added = (
+        {**head, **verdict, "outcome": "done", "rows": ROWS, **scores},
+        ["seconds", "settings", "overridden"],
+    )
+    assert text == json.dumps(released | {key: json.loads(text)[key] for key in added})
 
     runs, text = night(tmp_path, 2, Verdict("bad", "Failed", "", ""), metrics=None)
-    assert list(json.loads(text)) == [*head, *verdict, "outcome"]
+    assert list(json.loads(text)) == [*head, *verdict, "outcome", *added]
     assert [(run.word, run.metrics.get("auc")) for run in runs] == [("Published", 0.75), ("Failed", None)]
 
 

@@ -123,7 +123,7 @@ def test_a_model_that_the_gate_holds_back(driver, nights):
     assert "did not pass the gate" in texts("h1")[0] and texts(".why") == [nights.held.summary["error"]]
     changes = {row[0]: row[3] for row in table(texts, "#scores")[1:]}
     assert changes["ROC AUC"].startswith("−") and changes["Loss"].startswith("+")
-    assert all(change.endswith("worse") for change in changes.values())
+    assert all(changes[name].endswith("worse") for name in ("ROC AUC", "PR AUC", "Accuracy", "Loss"))
 
 
 @pytest.mark.training
@@ -203,7 +203,7 @@ def test_the_verdict_names_a_planted_cause_a_useless_column_a_bad_slice_and_a_le
     # Shuffling a term of variance v adds 2 v to the squared error.
     assert list(importance)[:2] == ["cause", "minor"] and importance["cause"] == pytest.approx(18, rel=0.15)
     assert texts("#matters a") == ["cause", "minor"] and "useless" in texts("#idle")[0] and not texts("#leak")
-    assert texts("#weak-spots a")[0] == "region: east" and "Against a constant" in texts("#insights dt")
+    assert texts("#weak-spots a") == ["region: east"] and "Against a constant" in texts("#insights dt")
     leaky = reported(tmp_path, spec | {"features": spec["features"] | {"hint": "number"}}, until="evaluate")
     assert "rests on hint" in show(driver, leaky.page)("#leak")[0]
 

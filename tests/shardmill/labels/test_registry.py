@@ -33,6 +33,9 @@ def binary_answers(labels, scores, classes):
         "accuracy": reference.accuracy_score(labels, scores > 0, sample_weight=WEIGHTS),
         "auc": reference.roc_auc_score(labels, scores, sample_weight=WEIGHTS),
         "pr_auc": reference.average_precision_score(labels, scores, sample_weight=WEIGHTS),
+        "precision": reference.precision_score(labels, scores > 0, sample_weight=WEIGHTS),
+        "recall": reference.recall_score(labels, scores > 0, sample_weight=WEIGHTS),
+        "f1": reference.f1_score(labels, scores > 0, sample_weight=WEIGHTS),
     }
     return metrics, {"prediction": classes[(scores > 0) * 1], "probability": expit(scores)}
 

@@ -32,6 +32,9 @@ def test_binary_metrics_equal_scikit_learn_with_weights_and_ties():
             "accuracy": reference.accuracy_score(labels, scores > 0, sample_weight=weights),
             "auc": reference.roc_auc_score(labels, scores, sample_weight=weights),
             "pr_auc": reference.average_precision_score(labels, scores, sample_weight=weights),
+            "precision": reference.precision_score(labels, scores > 0, sample_weight=weights),
+            "recall": reference.recall_score(labels, scores > 0, sample_weight=weights),
+            "f1": reference.f1_score(labels, scores > 0, sample_weight=weights),
         }
     )
 
