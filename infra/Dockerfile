@@ -5,7 +5,7 @@
 
 # tfx-bsl has neither a wheel for Linux on Arm nor a source release.
 ARG PLATFORM=linux/amd64
-ARG EXTRAS=avro,delta,encoders,excel,iceberg
+ARG EXTRAS=avro,delta,encoders,excel,iceberg,mlflow
 
 # For Dataflow's workers. Beam's image has the entrypoint that they must start, and its tag must be the driver's
 # version of Beam. Only the dependencies stay, because each job brings the driver's own Shardmill.

@@ -32,7 +32,15 @@ class Log:
     level: int
 
 
-Event = Advance | Note | Log
+@dataclass(frozen=True)
+class Epoch:
+    """Says that training has finished the epoch of this `number`, with this `loss` on the eval rows."""
+
+    number: int
+    loss: float
+
+
+Event = Advance | Note | Log | Epoch
 Listener = Callable[[Event], None]
 _listener: Listener | None = None
 

@@ -17,8 +17,8 @@ from apache_beam.runners.runner import PipelineRunner, create_runner
 
 from shardmill.errors import SpecError, suggest
 from shardmill.spec.runner import RunnerSpec
+from shardmill.spec.variables import VARIABLE, filled_in
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SECRET_NAME = re.compile(r"password|secret|token|credential|connection_string|_key$|_key_id$", re.IGNORECASE)
 _SHORTEST_SECRET = 4  # hiding every `1` would hide the message
 # Beam's warnings about options that only the job server knows. They quote the values.
@@ -93,14 +93,10 @@ class ClusterOptions:
             return {key: self._filled(f"{name} {key}", each) for key, each in value.items()}
         if not isinstance(value, str):
             return value
-        for variable in _VARIABLE.findall(value):
-            if not os.environ.get(variable):
-                fault = f"{name} uses the environment variable {variable}, which is unset or empty"
-                raise SpecError(f"runner.options: {fault}.")
-        text = _VARIABLE.sub(lambda match: os.environ[match[1]], value)
+        text = filled_in(value, f"runner.options: {name}")
         key, _, setting = text.partition("=")
         found = [
-            *(os.environ[variable] for variable in _VARIABLE.findall(value)),
+            *(os.environ[variable] for variable in VARIABLE.findall(value)),
             *re.findall(r"://[^/\s:]*:([^/\s]+)@", text),
             text if _SECRET_NAME.search(name) else "",
             setting if _SECRET_NAME.search(key) else "",

@@ -21,7 +21,18 @@ def run(
     trial: str | None = None,
 ) -> dict[str, Any]:
     """Do what `shardmill.run` documents."""
-    this, overrides = Run(), overrides or {}
+    return conduct(Run(), spec, until, force, overrides or {}, trial)
+
+
+def conduct(
+    this: Run,
+    spec: GivenSpec,
+    until: str | None,
+    force: str | None,
+    overrides: Mapping[str, Any],
+    trial: str | None,
+) -> dict[str, Any]:
+    """Take a run from opening its spec to its summary, and raise its failure if it has one."""
     progress.listen(this.display.show)
     token = current_run.set(this)
     try:

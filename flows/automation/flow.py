@@ -25,8 +25,7 @@ from shardmill.spec.pipeline import StageName
 from shardmill.wording import plural, printable
 
 from ..plan.summary import VERDICTS
-from ..run.display import Display
-from ..run.run import Run, current_run
+from ..run.run import Run, Stopped, current_run
 from ..stages.registry import STAGE_CLASSES
 from .artifacts import ProgressBar, post_ending, post_table
 from .notifying import notify
@@ -36,10 +35,6 @@ from .scheduled_runs import Identity, all_overrides, identify, skip_missed
 _CANCEL_POLL_SECONDS = 2
 _FIRST_DELAY_SECONDS = 1
 _LONGEST_DELAY_SECONDS = 300
-
-
-class _Cancelled(ShardmillError):
-    """Someone has cancelled the run in Prefect."""
 
 
 class _CancelWatch:
@@ -55,7 +50,7 @@ class _CancelWatch:
         with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
             state = client.read_flow_run(self._run).state
             if state and (state.is_cancelling() or state.is_cancelled()):
-                raise _Cancelled("The run was cancelled in Prefect. Finished work is kept.")
+                raise Stopped("The run was cancelled in Prefect. Finished work is kept.")
         self._due = time.monotonic() + _CANCEL_POLL_SECONDS
 
 
@@ -97,12 +92,12 @@ def pipeline(
         trial: A name under which to try the settings. A trial never publishes, and moves no baseline.
     """
     if run := current_run.get(None):  # a command has opened the run already, with the real overrides
-        with _relaying(run.display):
+        with _relaying(run):
             return _conduct(run)
     run = Run()
     token = current_run.set(run)
     try:
-        with _relaying(run.display):
+        with _relaying(run):
             return _open_and_conduct(run, spec, until, force, all_overrides(spec, overrides), trial)
     except BaseException as error:
         run.settle(error)
@@ -166,7 +161,7 @@ def _end(run: Run, error: Exception | None) -> State:
     """Settle the run, tell Prefect and the spec's `notify` how it ended, and return the final state."""
     run.settle(error)
     summary, spec, this = run.summary, _identity(), _this_flow_run()
-    if isinstance(run.failure, _Cancelled):
+    if isinstance(run.failure, Stopped):
         return Cancelled(message=str(run.failure), data=run.failure)
     if run.failure:
         if not summary.stages:  # otherwise the failed task has logged it
@@ -187,16 +182,19 @@ def _end(run: Run, error: Exception | None) -> State:
 
 
 @contextmanager
-def _relaying(display: Display, advance: Callable[[float], None] | None = None) -> Iterator[None]:
+def _relaying(run: Run, advance: Callable[[float], None] | None = None) -> Iterator[None]:
     """Pass the block's progress events on to the terminal and to Prefect's logs."""
     logger = get_run_logger()
 
     def relay(event: progress.Event) -> None:
-        display.show(event)
+        run.display.show(event)
         if isinstance(event, progress.Note):
             logger.log(logging.WARNING if event.warning else logging.INFO, printable(event.text))
         elif isinstance(event, progress.Log):
             logger.log(event.level, printable(event.text), extra={IN_THE_FILE: True})
+        elif isinstance(event, progress.Epoch):
+            if run.on_epoch:
+                run.on_epoch(event)
         elif advance:
             advance(event.share)
 
@@ -216,7 +214,7 @@ def _stage_task(stage: StageName, after: object) -> State:
     """Make one attempt at the stage. `after` is the last stage's result, which links them in the graph."""
     run, title = current_run.get(), STAGE_CLASSES[stage].progress_bar
     bar = ProgressBar(run.context.spec.name, title) if title else None
-    with _relaying(run.display, bar.advance if bar else None):
+    with _relaying(run, bar.advance if bar else None):
         try:
             result = run.attempt(stage)
         except ShardmillError as error:

@@ -70,6 +70,9 @@ def _parser() -> argparse.ArgumentParser:
 
     command(_runs).add_argument("--json", action="store_true", help="print the list as JSON")
 
+    trials_help = "search until there have been so many (default: %(default)s)"
+    command(_tune).add_argument("--trials", type=int, default=20, metavar="N", help=trials_help)
+
     train = command(_train)
     train.add_argument("--json", action="store_true", help="print a summary as JSON on standard output")
     train.add_argument("--job", help=argparse.SUPPRESS)  # how a flow's `train.launch` hands its work over
@@ -157,6 +160,13 @@ def _runs(options: argparse.Namespace, _: Display) -> None:
         print(json.dumps({"version": 1, "runs": [each.as_json() for each in runs]}))
     else:
         print_runs(runs)
+
+
+def _tune(options: argparse.Namespace, display: Display) -> None:
+    """Search for better settings of the model, and print them."""
+    from ..tuning.command import tune
+
+    print(tune(options.spec, _overrides(options), options.trials, display), end="")
 
 
 def _train(options: argparse.Namespace, display: Display) -> None:

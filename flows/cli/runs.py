@@ -1,7 +1,7 @@
 """`shardmill runs`: list a spec's builds and trials, with what differed in each."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from rich.console import Console
@@ -13,6 +13,7 @@ from shardmill.store.artifacts import Store
 from shardmill.store.records import Metrics, Record
 from shardmill.wording import printable
 
+from ..plan.recordable import dotted
 from ..plan.summary import headline_among
 from ..report.formatting import clip, duration, score
 from ..report.history import PastRun, past_runs, report_path
@@ -64,26 +65,16 @@ def list_runs(spec: Spec) -> list[ListedRun]:
 
 def _changed(build: PastRun | None, run: PastRun) -> dict[str, Any]:
     """Compare a run's settings with a build's. Where those are not known, give the run's overrides."""
-    now = dict(_dotted(run.settings or {}))
+    now = dict(dotted(run.settings or {}))
     if build is None or build.settings is None or run.settings is None:
         prefixes = tuple(f"{key}." for key in run.overridden)
         return {key: value for key, value in now.items() if f"{key}.".startswith(prefixes)}
-    before = dict(_dotted(build.settings))
+    before = dict(dotted(build.settings))
     return {
         key: now.get(key)
         for key in now | before
         if (key in now, now.get(key)) != (key in before, before.get(key))
     }
-
-
-def _dotted(node: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield a spec's values under the keys that `--set` takes."""
-    is_sources = isinstance(node, list) and path.endswith("sources.")
-    if not (is_sources or isinstance(node, dict)):
-        yield path.removesuffix("."), node
-        return
-    for key, value in enumerate(node) if is_sources else node.items():
-        yield from _dotted(value, f"{path}{key}.")
 
 
 def print_runs(runs: Sequence[ListedRun]) -> None:

@@ -1,9 +1,10 @@
 """What a run's stages share: the spec, the store, and what the stages before have made."""
 
+import importlib.util
 from collections.abc import Callable
 
 from shardmill.encoders.pretrained import find_encoders
-from shardmill.errors import SpecError
+from shardmill.errors import SpecError, needs_extra
 from shardmill.hooks.loading import hook_file
 from shardmill.reading.jobs import Ingested
 from shardmill.spec.pipeline import STAGES, Spec, StageName
@@ -75,6 +76,8 @@ def start_context(
         raise SpecError(f"Cannot force {force}: this run ends at {context.stages[-1]}.")
     for hook in filter(None, (spec.transform.preprocessing_fn, spec.model.build)):
         hook_file(spec, hook)
+    if spec.tracking.mlflow and not importlib.util.find_spec("mlflow"):
+        raise needs_extra("tracking.mlflow", "mlflow")
     if "analyze" in context.stages:
         find_encoders(spec)
     context.store.create()

@@ -12,6 +12,8 @@ from ..stages.registry import STAGE_CLASSES
 
 # The outcomes in which a stage turned the data or the model down, although nothing broke.
 REFUSALS = ("data_refused", "not_published")
+# The word for a run that was ended on purpose, by the start of its message.
+_STOPS = {"Interrupted": "Interrupted", "The run was cancelled": "Cancelled", "It was pruned": "Pruned"}
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,8 @@ def _broken(summary: RunSummary, where: str, live: str) -> Verdict:
     """Word a run that an error or an interruption stopped. `where` is like " in train", or empty."""
     if summary.outcome == "bad_spec":
         return Verdict("bad", "Bad spec", "The spec needs a change", live, "Mend the spec, and run again.")
-    if (summary.error or "").startswith(("Interrupted", "The run was cancelled")):
-        return Verdict("held", "Interrupted", f"The run was interrupted{where}", live)
+    for start, word in _STOPS.items():
+        if (summary.error or "").startswith(start):
+            return Verdict("held", word, f"The run was {word.lower()}{where}", live)
     advice = "The log has the details. Finished stages are kept, so the next run carries on from there."
     return Verdict("bad", "Failed", f"The run failed{where}", live, advice)

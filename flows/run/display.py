@@ -21,8 +21,8 @@ _PLAIN_PROGRESS_SECONDS = 30  # where a bar cannot be redrawn, as in a scheduler
 class Display:
     """Shows a progress bar for the work in hand, and a line for each finished stage and each note."""
 
-    def __init__(self, stderr: bool = True) -> None:
-        self._console = Console(stderr=stderr, highlight=False, soft_wrap=True)
+    def __init__(self, stderr: bool = True, is_quiet: bool = False) -> None:
+        self._console = Console(stderr=stderr, highlight=False, soft_wrap=True, quiet=is_quiet)
         self._bars = bars.Progress(
             bars.SpinnerColumn(),
             bars.TextColumn("{task.description:<12}", markup=False),
@@ -34,7 +34,7 @@ class Display:
             transient=True,
             refresh_per_second=5,
             redirect_stdout=False,
-            disable=not self._console.is_terminal,
+            disable=is_quiet or not self._console.is_terminal,
         )
         self._bar: bars.TaskID | None = None
         self._started = time.monotonic()

@@ -13,6 +13,7 @@ from shardmill.errors import ShardmillError, SpecError, explain, suggest
 from shardmill.serving.publishing import Published
 from shardmill.spec.load import GivenSpec, load_spec
 from shardmill.spec.pipeline import STAGES, StageName, StageSpec
+from shardmill.spec.variables import filled_in
 from shardmill.storage.files import remove
 from shardmill.storage.locks import holding
 from shardmill.store.artifacts import Store
@@ -26,6 +27,11 @@ from ..workers.threads import interruptibly, is_work_left_behind
 from ..workers.worker import BEAM, Worker, timed_out
 from .display import Display
 from .log_file import log_path, open_log
+from .tracking import track
+
+
+class Stopped(ShardmillError):
+    """A run was ended on purpose: cancelled in Prefect, or pruned by a search."""
 
 
 class Run:
@@ -38,12 +44,13 @@ class Run:
     context: Context
     worker: Worker
 
-    def __init__(self) -> None:
-        self.display, self.summary = Display(), RunSummary()
+    def __init__(self, display: Display | None = None) -> None:
+        self.display, self.summary = display or Display(), RunSummary()
         self.is_opened = self.is_settled = False
         self.failure: ShardmillError | None = None
         self._seconds_used = 0.0  # of the next attempt's time-out
         self.check: Callable[[], None] = lambda: None  # called often during a stage; raises to end it
+        self.on_epoch: Callable[[progress.Epoch], None] | None = None  # raises to end the training
         self.flow_run: UUID | None = None
         self.has_ui = True  # not so on a temporary server
 
@@ -162,6 +169,11 @@ class Run:
 
                 self.display.begin("report")
                 summary.report = str(write_report(self.context))
+            is_news = summary.metrics and (summary.outcome != "unchanged" or self.context.spec.trial)
+            if is_news and (address := self.context.spec.tracking.mlflow):
+                with self.only_warning("The run is not recorded in MLflow"):
+                    self.display.begin("tracking")
+                    track(self.context, filled_in(address, "tracking.mlflow"))
         if self.failure:
             self.failure.summary = summary.as_json()
         self.is_settled = True

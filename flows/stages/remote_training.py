@@ -59,10 +59,12 @@ def train_elsewhere(context: Context, slot: Slot, start: Version | None) -> None
         mode="json",
         by_alias=True,
         exclude_unset=True,
-        include={"name", "label", "features", "transform", "dataset", "model", "train"},
-        exclude={"train": {"launch"}},
+        include={"name", "label", "features", "transform", "dataset", "model", "train", "time", "tables"},
+        exclude={"train": {"launch"}, "tables": {"__all__": {"sources"}}},
     )
     document |= {"store": str(context.store.root), "sources": [{"path": "unused"}]}
+    for table in document.get("tables", {}).values():
+        table["sources"] = document["sources"]
     job = RemoteJob(
         version=JOB_VERSION,
         trial=spec.trial,

@@ -163,7 +163,7 @@ def _describe(errors: list[ErrorDetails], document: Any, origin: str) -> str:
         text = ", or ".join(dict.fromkeys(map(_wording, faults)))
         if text[-1] not in ".?":
             value = faults[0]["input"]
-            may_be_secret = is_url(str(value)) or key.endswith(("database", "launch"))
+            may_be_secret = is_url(str(value)) or key.endswith(("database", "launch", "mlflow", "tracking"))
             hidden = may_be_secret or isinstance(value, dict | list)
             text += "." if hidden else f" (got {'null' if value is None else shown(value)})."
         lines.append(": ".join(filter(None, (origin, key, text))))

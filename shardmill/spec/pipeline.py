@@ -17,6 +17,7 @@ from shardmill.spec.schedule import ScheduleSpec
 from shardmill.spec.sources import SourceSpec, SplitSpec
 from shardmill.spec.tables import TableSpec
 from shardmill.spec.training import LEARNER_OPTIONS, ModelSpec, TrainSpec, learner_of
+from shardmill.spec.tuning import Space, TrackingSpec
 from shardmill.storage.files import StorePath, as_path
 from shardmill.storage.objects.names import check_url
 
@@ -112,6 +113,8 @@ class Spec(Section):
     until: StageName | None = None
     schedule: ScheduleSpec = Field(default_factory=ScheduleSpec)
     report: ReportSpec = Field(default_factory=ReportSpec)
+    tune: Space = Field(default_factory=dict)
+    tracking: TrackingSpec = Field(default_factory=TrackingSpec)
 
     _folder: Path = PrivateAttr(default_factory=Path.cwd)
     _name: str = PrivateAttr(default="pipeline.yaml")

@@ -149,6 +149,7 @@ class Training:
         train_loss = state.epoch_loss / rows * plan.task.loss_unit
         metrics, objective = tally.metrics(), tally.objective(plan.class_weights)
         state.history.append({"epoch": epoch, "step": state.step, "train_loss": train_loss, **metrics})
+        progress.emit(progress.Epoch(epoch, metrics["loss"]))
         state.epoch_loss = 0.0
         if state.best_loss is None or objective < state.best_loss:
             state.best_epoch, state.best_loss = epoch, objective

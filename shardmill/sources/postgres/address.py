@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote
 
 from shardmill.errors import SpecError
+from shardmill.spec.variables import filled_in
 
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 _SCHEME = re.compile(r"postgres(?:ql)?(?:\+\w+)?://", re.IGNORECASE)  # also SQLAlchemy's postgresql+driver
 _HOST = r"(\[[^\]@/]*\]|[^:@/?,\[\]]*)(?::(\d*))?"
 _AFTER_LOGIN = re.compile(
@@ -48,7 +48,7 @@ class Address:
 
 def parse_address(database: str) -> Address:
     """Parse a URL or `key=value` settings, after filling in each `${VARIABLE}` from the environment."""
-    text = _VARIABLE.sub(_from_environment, database).strip()
+    text = filled_in(database, "sources: `database`").strip()
     scheme = _SCHEME.match(text)
     settings = _url_settings(text[scheme.end() :]) if scheme else _paired_settings(text)
     if settings is None or any("\0" in value for value in settings.values()):
@@ -63,13 +63,6 @@ def malformed_address() -> SpecError:
         "settings such as host=HOST dbname=NAME, or it has an option that PostgreSQL does not know. "
         "Its text is not shown, because it may hold a password."
     )
-
-
-def _from_environment(variable: re.Match[str]) -> str:
-    name = variable[1]
-    if value := os.environ.get(name):
-        return value
-    raise SpecError(f"sources: `database` uses the environment variable {name}, which is unset or empty.")
 
 
 def _url_settings(url: str) -> dict[str, str] | None:

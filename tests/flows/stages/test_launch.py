@@ -10,9 +10,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from shardmill._flows.workers.worker import call_by_name
 from shardmill.errors import ShardmillError, SpecError, TransientError
-from shardmill.spec.load import parse_yaml
-from tests.support.building import build
+from shardmill.spec.load import make_spec, parse_yaml
+from tests.support.building import Build, build
 from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill
 from tests.support.waiting import is_running, wait_for
 
@@ -111,3 +112,14 @@ def test_a_failed_launch_keeps_its_kind_and_words(project, launcher, kind, words
     with pytest.raises(ShardmillError, match=words) as caught:
         build(project, spec, "train")
     assert type(caught.value) is kind
+
+
+def test_a_trial_with_tables_trains_elsewhere(tmp_path):
+    (make_project(tmp_path) / "cities.csv").write_text("city,size\nLima,10\n")
+    spec = parse_yaml(SPEC, "spec") | {
+        "tables": {"cities": {"sources": {"path": "cities.csv"}, "key": "city"}}
+    }
+    spec["features"]["size"] = {"type": "number", "from": "cities"}
+    spec |= {"model": {"type": "linear"}, "train": {"epochs": 1, "launch": ["env"]}}
+    run = Build(make_spec(spec, tmp_path).as_trial("far"), call_by_name, "train")
+    assert [run.run_stage(stage).ran for stage in run.stages] == [True] * 5
