@@ -12,7 +12,7 @@ from models import PEERS_PYTHON, run_peer, train, write_spec
 from tables import TABLES
 
 
-def _folders(names: tuple[str, ...]) -> Iterator[Path]:
+def table_folders(names: tuple[str, ...]) -> Iterator[Path]:
     """Yield the folder of each of the named tables, or of all. A table is written on first use."""
     if not set(names) <= set(TABLES):
         sys.exit(f"The tables are {', '.join(TABLES)}.")
@@ -26,7 +26,7 @@ def _folders(names: tuple[str, ...]) -> Iterator[Path]:
 def rows(*names: str) -> Iterator[Row]:
     """Yield a row for each of the named tables, or for all, and then two that sum them up."""
     ratios, seconds = [], {"ours": 0.0, "LightGBM": 0.0, "CatBoost": 0.0}
-    for folder in _folders(names):
+    for folder in table_folders(names):
         ours, peers = train(folder / "pipeline.yaml"), run_peer(folder / "peers.json", "trees.py", folder)
         metric, title = ("rmse", "RMSE") if "rmse" in ours.metrics else ("loss", "log loss")
         ratios.append(ours.metrics[metric] / min(each["error"] for each in peers.values()))
@@ -58,7 +58,7 @@ def rows(*names: str) -> Iterator[Row]:
 
 def flattery_rows(*names: str) -> Iterator[Row]:
     """Yield how much lower a table's test loss is when training may make its choices on those very rows."""
-    for folder in _folders(names):
+    for folder in table_folders(names):
         spec = json.loads((folder / "pipeline.yaml").read_text())
         spec["sources"] = [
             {"path": str(folder / "train.csv"), "split": "train"},

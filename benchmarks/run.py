@@ -2,7 +2,7 @@
 
 Speed and memory:  training, peers, cached, memory, shapes, readers, lookups[:ROWS], serving
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
-                   clicks-memory[:ROWS], flights
+                   clicks-memory[:ROWS], flights, tuning[:TABLE,...], importance[:TABLE,...]
 
 Prints one table. Every ratio is of figures taken in this run, so leave the machine otherwise idle. To train
 only our models again, and take the quality sections' peers from the last run, set
@@ -20,6 +20,7 @@ import quality_adult
 import quality_clicks
 import quality_flights
 import quality_text
+import quality_tuning
 import readers
 import serving
 import shapes
@@ -37,6 +38,8 @@ SECTIONS = {
     "serving": serving.rows,
     "quality": quality.rows,
     "flattery": quality.flattery_rows,
+    "tuning": quality_tuning.rows,
+    "importance": quality_tuning.importance_rows,
     "adult": quality_adult.rows,
     "flights": quality_flights.rows,
     "text": quality_text.rows,

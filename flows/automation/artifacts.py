@@ -1,7 +1,7 @@
 """What a run shows as Prefect artifacts.
 
-Users' text goes only into tables, whose cells the UI never parses, and into code fences. Escapes would not
-do, because the UI's markdown turns even an escaped address into a link.
+Users' text goes only into code fences, or through `unlinked`. Escapes would not do, because the UI's markdown
+turns even an escaped address into a link.
 """
 
 import re
@@ -19,6 +19,7 @@ from shardmill.wording import printable
 
 from ..plan.summary import RunSummary, headline_among
 from ..stages.stage import Table
+from .report_links import share_report
 
 _MOST_ROWS = 500
 _UPDATE_SECONDS = 2
@@ -40,7 +41,14 @@ def post_table(spec_name: str, table: Table) -> None:
 
 
 def _cell(value: object) -> object:
+    if isinstance(value, str):
+        return unlinked(value)
     return float(f"{value:.5g}") if isinstance(value, float) else value
+
+
+def unlinked(text: str) -> str:
+    """Break with an invisible mark all that the older UI would make a link or a tag of."""
+    return re.sub(r"(?i)(?:https?|ftp)(?=://)|www(?=\.)|\S(?=@)|\](?=[(:])|<(?=\S)", "\\g<0>\u2060", text)
 
 
 def post_ending(spec_name: str, summary: RunSummary) -> None:
@@ -61,6 +69,12 @@ def post_ending(spec_name: str, summary: RunSummary) -> None:
     if summary.error:
         lines = printable(summary.error).splitlines()
         parts.append(_fenced("\n".join(textwrap.fill(line, _FENCE_COLUMNS) for line in lines)))
+    if summary.error and "--set " in summary.error:
+        parts.append(
+            "From this UI, start a custom run of the deployment, and put what follows `--set` into `set`."
+        )
+    if link := summary.report and share_report(summary.report):
+        parts.append(f"[Open the report]({link})")
     paths = {"Report": summary.report, "Live model": summary.published_model, "Full log": summary.log}
     for title, path in paths.items():
         if path:

@@ -16,25 +16,36 @@ from prefect import flow, get_client, get_run_logger, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
+from prefect.exceptions import TerminationSignal
 from prefect.runtime import flow_run, task_run
 from prefect.states import Cancelled, Completed, Failed, State
 
 from shardmill import progress
 from shardmill.errors import ShardmillError
+from shardmill.spec.load import parse_overrides
 from shardmill.spec.pipeline import StageName
 from shardmill.wording import plural, printable
 
 from ..plan.summary import VERDICTS
 from ..run.run import Run, Stopped, current_run
 from ..stages.registry import STAGE_CLASSES
-from .artifacts import ProgressBar, post_ending, post_table
+from .artifacts import ProgressBar, post_ending, post_table, unlinked
 from .notifying import notify
-from .prefect_setup import IN_THE_FILE, logging_to, ui_address
-from .scheduled_runs import Identity, all_overrides, identify, skip_missed
+from .prefect_setup import IN_THE_FILE, logging_to, ui_address, unlink_logs
+from .scheduled_runs import Identity, all_overrides, identify, is_made_up, skip_missed
 
 _CANCEL_POLL_SECONDS = 2
 _FIRST_DELAY_SECONDS = 1
 _LONGEST_DELAY_SECONDS = 300
+_CANCELLED = "The run was cancelled in Prefect. Finished work is kept."
+
+
+def _is_cancelled(run: UUID | None) -> bool:
+    # A server that is briefly away must not end hours of work.
+    with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
+        state = client.read_flow_run(run).state if run else None
+        return bool(state and (state.is_cancelling() or state.is_cancelled()))
+    return False
 
 
 class _CancelWatch:
@@ -46,11 +57,8 @@ class _CancelWatch:
     def __call__(self) -> None:
         if time.monotonic() < self._due:
             return
-        # A server that is briefly away must not end hours of work.
-        with suppress(httpx.HTTPError), get_client(sync_client=True) as client:
-            state = client.read_flow_run(self._run).state
-            if state and (state.is_cancelling() or state.is_cancelled()):
-                raise Stopped("The run was cancelled in Prefect. Finished work is kept.")
+        if _is_cancelled(self._run):
+            raise Stopped(_CANCELLED)
         self._due = time.monotonic() + _CANCEL_POLL_SECONDS
 
 
@@ -69,7 +77,10 @@ def _on_crash(flow: Any, flow_run: FlowRun, state: State) -> None:
 
 
 def _run_name() -> str:
-    trial = flow_run.parameters.get("trial")
+    """Return the name that someone has typed for the run, or else the spec's."""
+    this, trial = _this_flow_run(), flow_run.parameters.get("trial")
+    if this.deployment_id and not is_made_up(this.name):
+        return this.name
     return f"{_identity().name}, trial {trial}" if trial else _identity().name
 
 
@@ -80,6 +91,7 @@ def pipeline(
     force: StageName | None = None,
     overrides: dict[str, Any] | None = None,
     trial: str | None = None,
+    set: str = "",
 ) -> State:
     """Run a Shardmill spec, reusing what is cached.
 
@@ -90,7 +102,10 @@ def pipeline(
         overrides: Dotted spec keys and their values, as in {"train.epochs": 5}. Prefect stores these,
             so give no secrets here.
         trial: A name under which to try the settings. A trial never publishes, and moves no baseline.
+        set: More overrides, as KEY=VALUE with semicolons between them, such as checks.drift=warn.
+            Prefect stores these too.
     """
+    unlink_logs()
     if run := current_run.get(None):  # a command has opened the run already, with the real overrides
         with _relaying(run):
             return _conduct(run)
@@ -98,7 +113,7 @@ def pipeline(
     token = current_run.set(run)
     try:
         with _relaying(run):
-            return _open_and_conduct(run, spec, until, force, all_overrides(spec, overrides), trial)
+            return _open_and_conduct(run, spec, until, force, all_overrides(spec, overrides), trial, set)
     except BaseException as error:
         run.settle(error)
         raise
@@ -114,6 +129,7 @@ def _open_and_conduct(
     force: StageName | None,
     overrides: dict[str, Any],
     trial: str | None,
+    settings: str,
 ) -> State:
     """Do a run that a deployment has started, and which no command has therefore opened."""
     # The engine would follow a failed state with a traceback of its own, below the message that matters.
@@ -125,6 +141,9 @@ def _open_and_conduct(
             progress.emit(progress.Note(f"This run also stands for {plural(missed, 'missed run')}."))
     state = None
     try:
+        overrides = overrides | parse_overrides(
+            [each.strip() for each in settings.split(";") if each.strip()]
+        )
         with run.opened(Path(spec), until, force, overrides, trial), logging_to(run.worker.log):
             state = _conduct(run)
     except Exception as error:
@@ -177,7 +196,7 @@ def _end(run: Run, error: Exception | None) -> State:
         tags = [tag for tag in this.tags if tag not in VERDICTS]
         client.update_flow_run(this.id, tags=[*tags, summary.outcome])
     if run.failure:
-        return Failed(message=printable(f"{summary.verdict}. {run.failure}"), data=run.failure)
+        return Failed(message=_as_text(f"{summary.verdict}. {run.failure}"), data=run.failure)
     return Completed(message=f"{summary.verdict}.")
 
 
@@ -205,6 +224,10 @@ def _relaying(run: Run, advance: Callable[[float], None] | None = None) -> Itera
         progress.listen(before)
 
 
+def _as_text(text: str) -> str:
+    return unlinked(printable(text))
+
+
 def _is_transient(_task: Any, _run: Any, state: State) -> bool:
     return isinstance(state.data, ShardmillError) and state.data.transient
 
@@ -217,6 +240,14 @@ def _stage_task(stage: StageName, after: object) -> State:
     with _relaying(run, bar.advance if bar else None):
         try:
             result = run.attempt(stage)
+        except TerminationSignal:  # which is how Prefect's runner cancels a run
+            if not _is_cancelled(run.flow_run):
+                raise
+            run.stopped = Stopped(_CANCELLED)
+            return Cancelled(message=_CANCELLED)
+        except Stopped as error:
+            run.stopped = error
+            return Cancelled(message=str(error))
         except ShardmillError as error:
             if error.transient and task_run.run_count <= run.settings(stage).retries:
                 progress.emit(progress.Note(f"{stage}: {error} Trying again.", warning=True))
@@ -227,7 +258,7 @@ def _stage_task(stage: StageName, after: object) -> State:
             bar.finish()
         _post_tables(run, stage)
     name = "Retried" if task_run.run_count > 1 else "Completed" if result.ran else "Cached"
-    return Completed(name=name, message=printable(f"{stage}: {result.detail}"), data=result)
+    return Completed(name=name, message=_as_text(f"{stage}: {result.detail}"), data=result)
 
 
 def _post_tables(run: Run, stage: StageName) -> None:
@@ -241,4 +272,8 @@ def _run_stage(run: Run, stage: StageName, after: object) -> object:
     retries = run.settings(stage).retries
     delays = [min(_FIRST_DELAY_SECONDS * 4.0**n, _LONGEST_DELAY_SECONDS) for n in range(min(retries, 8))]
     named = _stage_task.with_options(name=stage, retries=retries, retry_delay_seconds=delays)
-    return named(stage, after)
+    try:
+        return named(stage, after)
+    finally:
+        if run.stopped:
+            raise run.stopped

@@ -12,11 +12,12 @@ import httpx
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from prefect.events.worker import EventsWorker
-from prefect.logging.handlers import APILogWorker, PrefectConsoleHandler
+from prefect.logging.handlers import APILogHandler, APILogWorker, PrefectConsoleHandler
 from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, PREFECT_UI_URL, temporary_settings
 
 from shardmill.errors import ShardmillError
 
+from .artifacts import unlinked
 from .servers import prefect_settings, running_server, temporary_server
 
 IN_THE_FILE = "shardmill_in_the_file"  # marks a record that a child has written to the log file itself
@@ -41,6 +42,19 @@ def logging_to(log: IO[str]) -> Iterator[None]:
                 logger.addHandler(to_file)
                 undo.callback(logger.removeHandler, to_file)
         yield
+
+
+class _Unlinking(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return unlinked(super().format(record))
+
+
+def unlink_logs() -> None:
+    """Keep links out of what runs log to the server. Prefect's own lines quote an error's message too."""
+    for name in ("prefect.flow_runs", "prefect.task_runs"):
+        for handler in logging.getLogger(name).handlers:
+            if isinstance(handler, APILogHandler):
+                handler.setFormatter(_Unlinking())
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Help a run that a Prefect deployment started: find its overrides and its name, and skip missed runs.
+"""Help a run that a Prefect deployment started: find its overrides and its names, and skip missed runs.
 
 Such a run has a process of its own, and knows only the flow's parameters and its environment.
 """
@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
+import coolname.data
 from prefect import get_client
 from prefect.client.schemas.filters import DeploymentFilter, FlowRunFilter
 from prefect.client.schemas.objects import FlowRun
@@ -70,6 +71,13 @@ def identify(parameters: dict[str, Any]) -> Identity:
             spec = load_spec(path, all_overrides(path, given if isinstance(given, dict) else None))
             return Identity(spec.name, spec.schedule.notify)
     return _served(path)
+
+
+def is_made_up(name: str) -> bool:
+    """Tell whether a run's name is like those that Prefect invents, such as `brave-otter`."""
+    lists: dict[str, Any] = coolname.data.config
+    words = {word for each in lists.values() for word in each.get("words", ())}
+    return "-" in name and set(name.split("-")) <= words
 
 
 def skip_missed(this: FlowRun) -> int:

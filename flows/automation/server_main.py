@@ -18,7 +18,10 @@ def main() -> None:
     import uvicorn
     from prefect.server.api.server import create_app
 
+    from .report_links import add_report_routes
+
     app = create_app(ephemeral=sys.argv[2] == "temporary", final=True)
+    add_report_routes(app)
     gc.freeze()
     gc.enable()
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1)

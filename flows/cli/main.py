@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 
 from shardmill import progress
 from shardmill.errors import SpecError, explain
-from shardmill.spec.load import load_spec, parse_yaml
+from shardmill.spec.load import load_spec, pairs, parse_overrides
 from shardmill.spec.pipeline import STAGES, Spec
 
 from ..automation import entry
@@ -113,22 +113,8 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _pairs(settings: Sequence[str], usage: str) -> dict[str, str]:
-    """Split each KEY=VALUE, and raise `usage` as a `SpecError` if one has another form."""
-    parts = [setting.partition("=") for setting in settings]
-    if not all(key and equals for key, equals, _ in parts):
-        raise SpecError(usage)
-    return {key.strip(): value for key, _, value in parts}
-
-
 def _overrides(options: argparse.Namespace) -> dict[str, Any]:
-    pairs = _pairs(options.set, "--set takes KEY=VALUE, as in `--set train.epochs=5`.")
-    # A glob, a cron or a time format may start with a character that YAML allows only in quotes, and the
-    # shell has already removed those.
-    return {
-        key: value if value.startswith(("*", "@", "%")) else parse_yaml(value, f"--set {key}")
-        for key, value in pairs.items()
-    }
+    return parse_overrides(options.set)
 
 
 def _spec(options: argparse.Namespace) -> Spec:
@@ -243,7 +229,7 @@ def _numpy(options: argparse.Namespace, display: Display) -> None:
     """Write a dataset, or any TFRecord files, as one .npy per column."""
     from shardmill.to_numpy.export import export_numpy
 
-    tensors = _pairs(options.tensor, "--tensor takes NAME=DTYPE:SHAPE, as in image=float32:256,256,3.")
+    tensors = pairs(options.tensor, "--tensor takes NAME=DTYPE:SHAPE, as in image=float32:256,256,3.")
     display.begin("numpy")
     rows = export_numpy(options.input, options.output, options.split, tensors)
     display.finish(f"Wrote {sum(rows.values()):,} rows to {options.output}.")

@@ -47,6 +47,7 @@ class Run:
     def __init__(self, display: Display | None = None) -> None:
         self.display, self.summary = display or Display(), RunSummary()
         self.is_opened = self.is_settled = False
+        self.stopped: Stopped | None = None  # why a stage was ended on purpose
         self.failure: ShardmillError | None = None
         self._seconds_used = 0.0  # of the next attempt's time-out
         self.check: Callable[[], None] = lambda: None  # called often during a stage; raises to end it

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_origin
 
@@ -75,6 +75,25 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise SpecError(f"{place}: not valid YAML: {problem}. {fix}".strip()) from None
     except YAMLError:
         raise SpecError(f"{origin}: not UTF-8 or UTF-16 text. Save the file as UTF-8.") from None
+
+
+def pairs(settings: Sequence[str], usage: str) -> dict[str, str]:
+    """Split each KEY=VALUE, and raise `usage` as a `SpecError` if one has another form."""
+    parts = [setting.partition("=") for setting in settings]
+    if not all(key and equals for key, equals, _ in parts):
+        raise SpecError(usage)
+    return {key.strip(): value for key, _, value in parts}
+
+
+def parse_overrides(settings: Sequence[str]) -> dict[str, Any]:
+    """Return the overrides that are written as KEY=VALUE, as `--set` takes them."""
+    written = pairs(settings, "--set takes KEY=VALUE, as in `--set train.epochs=5`.")
+    # A glob, a cron or a time format may start with a character that YAML allows only in quotes, and the
+    # shell has already removed those.
+    return {
+        key: value if value.startswith(("*", "@", "%")) else parse_yaml(value, f"--set {key}")
+        for key, value in written.items()
+    }
 
 
 def load_spec(given: GivenSpec, overrides: Mapping[str, Any] | None = None) -> Spec:

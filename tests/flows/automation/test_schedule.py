@@ -29,7 +29,7 @@ pytestmark = pytest.mark.server
 
 AUTH = "ada:correct-horse"
 SECRET = "value-for-no-database"
-MARKUP = "``` <b>bold</b> [link](http://127.0.0.1/x) **x**"
+MARKUP = "``` <b>b</b> [link](http://127.0.0.1/x) **x** www.a.example"
 NIGHTLY = """\
 model: {build: model.py:build}
 gate: []
@@ -245,6 +245,14 @@ def test_a_run_by_hand_takes_typed_parameters(site):
     assert (run["name"], site.api.states(run, 2)) == ("stall", {"ingest": "Cached", "validate": "Completed"})
 
 
+def test_a_run_by_hand_keeps_its_name_and_takes_overrides_as_text(site):
+    assert site.deployment["parameter_openapi_schema"]["properties"]["set"]["type"] == "string"
+    parameters = {"until": "ingest", "set": "name=kiosk; sources.0.path=data/part-00.csv"}
+    path = f"/deployments/{site.deployment['id']}/create_flow_run"
+    run = site.api.ended(site.api.post(path, name="my-try", parameters=parameters))
+    assert run["name"] == "my-try" and site.api.artifacts(run)["kiosk-rows"][0]["read"] == 600
+
+
 def test_missed_nights_become_one_run_which_reads_the_spec_afresh_and_tells_of_a_bad_one(site):
     spec, later = site.folder / "pipeline.yaml", datetime.now(UTC) + timedelta(days=1)
     missed = [site.start(due=later.isoformat()) for _ in range(3)]
@@ -314,7 +322,22 @@ def test_the_browser_shows_the_run_and_users_text_as_text(site, refused):
         (summary,) = (each for each in site.api.of("artifacts", refused) if each["key"] == "shop-summary")
         text = open_page(driver, f"{site.api.url}/v2/artifacts/artifact/{summary['id']}", "Full log")
         assert MARKUP in " ".join(text.split())
-        assert not driver.find_elements(By.CSS_SELECTOR, ".prose a, .prose b, .prose strong")
+        assert not driver.find_elements(By.CSS_SELECTOR, ".prose b, .prose strong")
+        (link,) = driver.find_elements(By.CSS_SELECTOR, ".prose a")
+        open_page(driver, address := link.get_attribute("href"), "The data was refused")
+        assert httpx.get(f"{address.rpartition('/')[0]}/{summary['id']}", trust_env=False).status_code == 404
+
+        driver.add_cookie({"name": "prefect_ui_version", "value": "v1"})
+        (table,) = (each for each in site.api.of("artifacts", refused) if each["key"] == "shop-anomalies")
+        for page in (
+            f"runs/flow-run/{refused['id']}",
+            *(f"artifacts/artifact/{each['id']}" for each in (table, summary)),
+        ):
+            open_page(driver, f"{site.api.url}/{page}", "a.example")
+            assert "/v2/" not in driver.current_url
+            links = driver.execute_script("return [...document.links].map(each => each.href)")
+            assert not [each for each in links if "127.0.0.1/x" in each or "a.example" in each]
+        assert address in links
 
 
 def at_work(site):
@@ -333,9 +356,14 @@ def wait_until_gone(processes):
 
 def test_a_cancelled_night_leaves_no_process_and_tells_nobody(site):
     run, flow, workers = at_work(site)
+    wait_for(lambda: site.api.of("task_runs", run))
     site.api.post(f"/flow_runs/{run['id']}/set_state", state={"type": "CANCELLING"})
     assert site.api.ended(run)["state_name"] == "Cancelled"
     wait_until_gone([flow, *workers])
+    wait_for(lambda: all(each["state_type"] != "RUNNING" for each in site.api.of("task_runs", run)))
+    assert not {each["state_name"] for each in site.api.of("task_runs", run)} & {"Crashed", "Failed"}
+    page = max(site.folder.glob(".shardmill/specs/shop/reports/*.html")).read_text()
+    assert "<title>shop: Cancelled" in page and 'class="status">failed' not in page
     assert site.hook.messages.empty() and site.served.poll() is None
 
 

@@ -1,0 +1,67 @@
+"""Let the Prefect UI link to a run's report: the run stores the page there, and our server gives it out.
+
+The page is kept in Prefect's database, because the server may not see the store. Its address holds a random
+id, which only those who may use the UI can learn. A browser would send no password with a link.
+"""
+
+import base64
+import gzip
+from typing import Any
+from uuid import UUID
+
+import httpx
+from prefect import get_client
+from prefect.client.schemas.actions import ArtifactCreate
+
+from shardmill.storage.files import as_path
+
+from .servers import prefect_settings
+
+_ROUTE, _TYPE = "/shardmill/reports", "shardmill-report"
+# Whatever the page holds, it runs no script with the rights of the UI.
+_HEADERS = {
+    "Content-Security-Policy": "sandbox",
+    "Referrer-Policy": "no-referrer",
+    "Content-Encoding": "gzip",
+}
+
+
+def share_report(path: str) -> str | None:
+    """Store a report, and return its address on the server, or None if that server is not Shardmill's."""
+    root = (prefect_settings().api.url or "").rstrip("/").removesuffix("/api")
+    try:
+        if httpx.get(root + _ROUTE).status_code != 204:
+            return None
+    except httpx.HTTPError:
+        return None
+    page = base64.b64encode(gzip.compress(as_path(path).read_bytes())).decode()
+    with get_client(sync_client=True) as client:
+        # Without a key or a run, the UI does not list it.
+        return f"{_ROUTE}/{client.create_artifact(ArtifactCreate(type=_TYPE, data=page)).id}"
+
+
+def add_report_routes(app: Any) -> None:
+    """Have a Prefect server's application give out the reports."""
+    from prefect.server.database import provide_database_interface
+    from prefect.server.models.artifacts import read_artifact
+    from starlette.requests import Request
+    from starlette.responses import PlainTextResponse, Response
+    from starlette.routing import Route
+
+    async def report(request: Request) -> Response:
+        number: UUID = request.path_params["number"]
+        async with provide_database_interface().session_context() as session:
+            found: Any = await read_artifact(session, number)  # type: ignore[attr-defined]
+        if found is None or found.type != _TYPE:
+            return await absent(request)
+        return Response(base64.b64decode(str(found.data)), headers=_HEADERS, media_type="text/html")
+
+    async def absent(_: Request) -> Response:
+        return PlainTextResponse("This report is not here. Open it from its own run in the Prefect UI.", 404)
+
+    # Ahead of the UI, which takes every path.
+    app.router.routes[:0] = [
+        Route(_ROUTE, Response(status_code=204)),
+        Route(_ROUTE + "/{number:uuid}", report),
+        Route(_ROUTE + "/{other}", absent),
+    ]
