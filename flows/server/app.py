@@ -54,6 +54,7 @@ class _Routes:
         self._seconds = prometheus.Histogram("request_seconds", about, buckets=_LATENCY_SECONDS, **own)
         for name, about, value in (
             ("waiting_requests", "Requests that are being received or scored.", lambda: self._waiting),
+            ("waiting_bytes", "The size of those requests' bodies.", lambda: self._waiting_bytes),
             ("model_version", "The version that is being served.", lambda: live.scorer.version.number),
             ("failed_loads", "Attempts to load a version that failed.", lambda: live.failed_loads),
             ("stale_tables", "Tables whose last refresh failed.", lambda: live.scorer.stale_tables),

@@ -159,8 +159,9 @@ def test_too_much_is_refused(running):
         with ExitStack() as stack:
             for _ in range(count):
                 stack.enter_context(unfinished_request(running, body, limits.REQUEST_BYTES))
-            wait_for(lambda count=count: running.metric("waiting_requests") == count, seconds=20)
-            wait_for(lambda: running.predict(ROW).status_code == 429, seconds=20)
+            wait_for(lambda count=count: running.metric("waiting_requests") == count, seconds=60)
+            wait_for(lambda size=count * len(body): running.metric("waiting_bytes") == size, seconds=60)
+            assert running.predict(ROW).status_code == 429
         wait_for(lambda: running.metric("waiting_requests") == 0)
         assert running.predict(ROW).status_code == 200
 
