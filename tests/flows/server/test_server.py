@@ -160,7 +160,8 @@ def test_too_much_is_refused(running):
             for _ in range(count):
                 stack.enter_context(unfinished_request(running, body, limits.REQUEST_BYTES))
             wait_for(lambda count=count: running.metric("waiting_requests") == count, seconds=60)
-            wait_for(lambda size=count * len(body): running.metric("waiting_bytes") == size, seconds=60)
+            size = count * len(body)
+            wait_for(lambda size=size: running.metric("waiting_bytes") == size, seconds=60)
             assert running.predict(ROW).status_code == 429
         wait_for(lambda: running.metric("waiting_requests") == 0)
         assert running.predict(ROW).status_code == 200
