@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 from bench import ENVIRONMENT, GIB, HERE, SHARDMILL, WORK, Row, clicks, rate, run_cold, run_script
 
 import shardmill
-from shardmill._flows.workers.worker import TUNING
+from shardmill._flows.workers.worker import tuning_variables
 
 MNIST = Path(os.environ.get("SHARDMILL_TEST_DATA", HERE.parents[1] / "shared/data"), "mnist")
 _SORTED_ROWS = 5_000_000
@@ -37,7 +37,7 @@ def _materialized(spec: Path) -> tuple[Path, str, str]:
 
 def _speeds(name: str, inputs: tuple[Path, str, str], steps: int) -> Iterator[Row]:
     """Compare training from shards with one batch in memory, and with Keras's `fit`."""
-    rates = run_script("train_rates.py", *inputs, steps, settings=TUNING)
+    rates = run_script("train_rates.py", *inputs, steps, settings=tuning_variables())
     for key, peer, floor in (("memory", "one batch in memory", 0.9), ("fit", "Keras's `fit`", 1)):
         yield Row(
             f"Training {name}",
@@ -50,7 +50,7 @@ def _speeds(name: str, inputs: tuple[Path, str, str], steps: int) -> Iterator[Ro
 
 def _updates_by_row(inputs: tuple[Path, str, str]) -> Iterator[Row]:
     """Compare updates by row with those of whole tables, and a huge vocabulary with a small one."""
-    figures = run_script("train_rows.py", *inputs, settings=TUNING)
+    figures = run_script("train_rows.py", *inputs, settings=tuning_variables())
     by_row, whole = figures["rates"]
     yield Row("Training `mlp` on clicks", rate(by_row), f"whole tables {rate(whole)}", by_row / whole, 4)
     by_row, whole = figures["aucs"]

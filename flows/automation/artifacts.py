@@ -24,6 +24,10 @@ from .report_links import share_report
 _MOST_ROWS = 500
 _UPDATE_SECONDS = 2
 _FENCE_COLUMNS = 70
+_ACCEPTING_DRIFT = (
+    "To accept the data from this UI, start a custom run of the deployment, and type `checks.drift=warn` "
+    "into its field `set`."
+)
 
 
 def _key(spec_name: str, what: str) -> str:
@@ -69,10 +73,8 @@ def post_ending(spec_name: str, summary: RunSummary) -> None:
     if summary.error:
         lines = printable(summary.error).splitlines()
         parts.append(_fenced("\n".join(textwrap.fill(line, _FENCE_COLUMNS) for line in lines)))
-    if summary.error and "--set " in summary.error:
-        parts.append(
-            "From this UI, start a custom run of the deployment, and put what follows `--set` into `set`."
-        )
+    if any(each.level == "fail" and each.check != "rule" for each in summary.findings or ()):
+        parts.append(_ACCEPTING_DRIFT)
     if link := summary.report and share_report(summary.report):
         parts.append(f"[Open the report]({link})")
     paths = {"Report": summary.report, "Live model": summary.published_model, "Full log": summary.log}

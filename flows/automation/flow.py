@@ -71,7 +71,8 @@ def _identity() -> Identity:
 
 def _on_crash(flow: Any, flow_run: FlowRun, state: State) -> None:
     """Send the spec's notification. Prefect's runner or worker calls this when the run's process has died."""
-    if flow_run.deployment_id and (spec := identify(flow_run.parameters)).notify:
+    is_build = flow_run.deployment_id and not flow_run.parameters.get("trial")
+    if is_build and (spec := identify(flow_run.parameters)).notify:
         places = {"Prefect": ui_address(f"runs/flow-run/{flow_run.id}")}
         notify(spec.notify, f"Shardmill {spec.name}: crashed", state.message or "", places)
 

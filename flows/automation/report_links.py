@@ -6,17 +6,22 @@ id, which only those who may use the UI can learn. A browser would send no passw
 
 import base64
 import gzip
+from contextlib import suppress
 from typing import Any
 from uuid import UUID
 
 import httpx
 from prefect import get_client
 from prefect.client.schemas.actions import ArtifactCreate
+from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterType
+from prefect.client.schemas.sorting import ArtifactSort
+from prefect.exceptions import ObjectNotFound
 
 from shardmill.storage.files import as_path
 
 from .servers import prefect_settings
 
+KEPT_REPORTS = 500
 _ROUTE, _TYPE = "/shardmill/reports", "shardmill-report"
 # Whatever the page holds, it runs no script with the rights of the UI.
 _HEADERS = {
@@ -37,7 +42,13 @@ def share_report(path: str) -> str | None:
     page = base64.b64encode(gzip.compress(as_path(path).read_bytes())).decode()
     with get_client(sync_client=True) as client:
         # Without a key or a run, the UI does not list it.
-        return f"{_ROUTE}/{client.create_artifact(ArtifactCreate(type=_TYPE, data=page)).id}"
+        stored = client.create_artifact(ArtifactCreate(type=_TYPE, data=page))
+        reports = ArtifactFilter(type=ArtifactFilterType(any_=[_TYPE]))
+        newest_first = ArtifactSort.CREATED_DESC
+        for old in client.read_artifacts(artifact_filter=reports, sort=newest_first, offset=KEPT_REPORTS):
+            with suppress(ObjectNotFound):  # another run may be pruning too
+                client.delete_artifact(old.id)
+    return f"{_ROUTE}/{stored.id}"
 
 
 def add_report_routes(app: Any) -> None:
@@ -57,7 +68,8 @@ def add_report_routes(app: Any) -> None:
         return Response(base64.b64decode(str(found.data)), headers=_HEADERS, media_type="text/html")
 
     async def absent(_: Request) -> Response:
-        return PlainTextResponse("This report is not here. Open it from its own run in the Prefect UI.", 404)
+        text = f"This server keeps the last {KEPT_REPORTS} reports. The run's summary gives this one's file."
+        return PlainTextResponse(text, 404)
 
     # Ahead of the UI, which takes every path.
     app.router.routes[:0] = [

@@ -113,17 +113,15 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _overrides(options: argparse.Namespace) -> dict[str, Any]:
-    return parse_overrides(options.set)
-
-
 def _spec(options: argparse.Namespace) -> Spec:
-    return load_spec(options.spec, _overrides(options))
+    return load_spec(options.spec, parse_overrides(options.set))
 
 
 def _run(options: argparse.Namespace, _: Display) -> None:
     """Run a spec's stages, reusing what is cached."""
-    summary = entry.run(options.spec, options.until, options.force, _overrides(options), options.trial)
+    summary = entry.run(
+        options.spec, options.until, options.force, parse_overrides(options.set), options.trial
+    )
     if options.json:
         print(json.dumps(summary))
 
@@ -152,7 +150,7 @@ def _tune(options: argparse.Namespace, display: Display) -> None:
     """Search for better settings of the model, and print them."""
     from ..tuning.command import tune
 
-    print(tune(options.spec, _overrides(options), options.trials, display), end="")
+    print(tune(options.spec, parse_overrides(options.set), options.trials, display), end="")
 
 
 def _train(options: argparse.Namespace, display: Display) -> None:
@@ -170,7 +168,7 @@ def _schedule(options: argparse.Namespace, display: Display) -> None:
     """Serve the spec as a Prefect deployment, on its cron."""
     from ..automation.schedule import serve_schedule
 
-    serve_schedule(Path(options.spec), _overrides(options), display)
+    serve_schedule(Path(options.spec), parse_overrides(options.set), display)
 
 
 def _ui(options: argparse.Namespace, display: Display) -> None:

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -27,6 +28,16 @@ def spoilage(
     """Say why what is in the slot, finished or not, must not be used. An empty list means that it may be."""
     changed = user_code.changes(spec, slot.folder) if slot.kind in _MADE_WITH_USER_CODE else []
     return changed or (artifact.damage(listed=listed) if artifact else [])
+
+
+def apart_from_builds(spec: Spec, slot: Slot) -> Slot:
+    """Return the slot, or for a trial that would have to clear it, one that is the trial's alone.
+
+    What a hook imports or reads is not in the key, and a build may need what was made before that changed.
+    """
+    if spec.trial and user_code.changes(spec, slot.folder):
+        return replace(slot, inputs=slot.inputs | {"trial": [spec.name, spec.trial]})
+    return slot
 
 
 def usable(spec: Spec, slots: Sequence[Slot]) -> list[Artifact | None]:

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from typing import Literal
 
 from shardmill.encoders.pretrained import find_encoders
 from shardmill.errors import SpecError, needs_extra
@@ -18,6 +19,9 @@ from .summary import RunSummary
 # Calls `module:name` with the other arguments, usually in a child process. The module is one of
 # `shardmill`'s, and is named so that the caller need not import it.
 Executor = Callable[..., None]
+
+
+Stop = Literal["interrupted", "cancelled", "pruned"]
 
 
 class Context:
@@ -37,6 +41,7 @@ class Context:
         self.artifacts: dict[str, Artifact] = {}  # by their kind
         self.summary = RunSummary()
         self.overridden: list[str] = []  # the keys that were set for this run alone
+        self.stop: Stop | None = None  # how the run was ended, if that was on purpose
 
     @property
     def is_forecast(self) -> bool:

@@ -63,6 +63,11 @@ def past_runs(home: StorePath, most: int = 0) -> list[PastRun]:
     return [PastRun(**each) for each in found if each and each["version"] == _VERSION]
 
 
+def is_remembered(context: Context) -> bool:
+    """Tell whether `remember` has added this run to the history."""
+    return (context.store.home / _HISTORY / f"{context.cache.run_name}.json").is_file()
+
+
 def remember(context: Context, verdict: Verdict) -> list[PastRun]:
     """Add this run to the history unless it only repeats a result, and return the last runs, oldest first.
 
@@ -89,7 +94,10 @@ def remember(context: Context, verdict: Verdict) -> list[PastRun]:
     # A refusal stands until somebody acts, so each night may meet the same one again from the cache.
     repeated = summary.outcome in REFUSALS and any(each.result == this.result for each in runs)
     # A trial may find all its work done by other runs, and is still news under its own name.
-    is_new_trial = context.spec.trial and (not runs or runs[-1].settings != this.settings)
+    is_new_trial = context.spec.trial and not any(
+        (each.settings, each.rows, each.metrics) == (this.settings, this.rows, this.metrics)
+        for each in runs[-1:]
+    )
     if is_new_trial or (summary.outcome != "unchanged" and (worked or not repeated)):
         write_json(folder / f"{this.run}.json", this.as_json())
         runs = [*(each for each in runs if each.run != this.run), this][-_SHOWN_RUNS:]

@@ -16,10 +16,10 @@ from pathlib import Path
 import jinja2
 from markupsafe import Markup
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, suggest
 from shardmill.spec.label import metrics_of
 from shardmill.spec.pipeline import Spec
-from shardmill.storage.files import StorePath, atomically
+from shardmill.storage.files import StorePath, atomically, matching
 from shardmill.store.artifacts import Store
 from shardmill.wording import plural
 
@@ -50,6 +50,11 @@ def open_latest(spec: Spec) -> StorePath:
     """Return the path of the last run's report, and show it in a browser if there is a desktop."""
     store = Store(spec)
     path = max((store.home / REPORTS).glob("[0-9]*T*.html"), default=None)  # runs are named by their time
+    if path is None and spec.trial:
+        known = [each.name for each in matching(store.trials, "*") if each.is_dir()]
+        raise ShardmillError(
+            f"There is no report of a trial {spec.trial!r}. {suggest(spec.trial, known) * bool(known)}"
+        )
     if path is None:
         advice = "Each `shardmill run` writes one."
         raise ShardmillError(f"{spec.name} has no report in {store.root} yet. {advice}")

@@ -78,11 +78,12 @@ class TrainedModel:
     against_constant: str | None
     weak_spots: list[WeakSpot]
     inputs: list[Input]
+    has_skill: bool  # without it, the inputs' shares are shares of noise
 
     @property
     def possible_leak(self) -> Input | None:
         """The feature that has nearly all the importance, if one does."""
-        return possible_leak(self.inputs)
+        return possible_leak(self.inputs) if self.has_skill else None
 
 
 def describe_model(context: Context, headline: Metric) -> TrainedModel | None:
@@ -101,9 +102,8 @@ def describe_model(context: Context, headline: Metric) -> TrainedModel | None:
     ]
     charts = _learning_charts(training, headline) | _error_charts(details, context.summary.threshold)
     inputs = ranked_inputs(context.summary.importance or {})
-    return TrainedModel(
-        training, charts, details, tables, info.against_constant if info else None, spots, inputs
-    )
+    against_constant, has_skill = (info.against_constant, info.beats_constant) if info else (None, False)
+    return TrainedModel(training, charts, details, tables, against_constant, spots, inputs, has_skill)
 
 
 def _learning_charts(training: TrainInfo, headline: Metric) -> dict[str, Chart]:

@@ -7,13 +7,10 @@ from shardmill.serving.publishing import Published
 from shardmill.spec.pipeline import STAGES
 
 from ..plan.context import Context
-from ..plan.summary import RunSummary
 from ..stages.registry import STAGE_CLASSES
 
 # The outcomes in which a stage turned the data or the model down, although nothing broke.
 REFUSALS = ("data_refused", "not_published")
-# The word for a run that was ended on purpose, by the start of its message.
-_STOPS = {"Interrupted": "Interrupted", "The run was cancelled": "Cancelled", "It was pruned": "Pruned"}
 
 
 @dataclass(frozen=True)
@@ -61,15 +58,10 @@ def judge(context: Context) -> Verdict:
     if outcome == "data_refused":
         advice = "Mend or remove the data, or do as the message says. Then run again."
         return Verdict("bad", "Data refused", "The data was refused", f"Nothing was trained. {live}", advice)
-    return _broken(summary, f" in {last}" if last and stages[last].status == "failed" else "", live)
-
-
-def _broken(summary: RunSummary, where: str, live: str) -> Verdict:
-    """Word a run that an error or an interruption stopped. `where` is like " in train", or empty."""
-    if summary.outcome == "bad_spec":
+    if outcome == "bad_spec":
         return Verdict("bad", "Bad spec", "The spec needs a change", live, "Mend the spec, and run again.")
-    for start, word in _STOPS.items():
-        if (summary.error or "").startswith(start):
-            return Verdict("held", word, f"The run was {word.lower()}{where}", live)
+    where = f" in {last}" if last and stages[last].status == "failed" else ""
+    if context.stop:
+        return Verdict("held", context.stop.capitalize(), f"The run was {context.stop}{where}", live)
     advice = "The log has the details. Finished stages are kept, so the next run carries on from there."
     return Verdict("bad", "Failed", f"The run failed{where}", live, advice)

@@ -18,7 +18,7 @@ from shardmill.storage.files import remove
 from shardmill.storage.locks import holding
 from shardmill.store.artifacts import Store
 
-from ..plan.context import Context, start_context
+from ..plan.context import Context, Stop, start_context
 from ..plan.summary import RunSummary, StageRecord
 from ..stages.ingest import expects_new_data
 from ..stages.registry import STAGE_CLASSES
@@ -32,6 +32,8 @@ from .tracking import track
 
 class Stopped(ShardmillError):
     """A run was ended on purpose: cancelled in Prefect, or pruned by a search."""
+
+    how: Stop = "cancelled"
 
 
 class Run:
@@ -165,13 +167,13 @@ class Run:
             summary.outcome = "failed"
             summary.error = "Interrupted. Finished work is kept; run again to carry on."
         if self.is_opened:
+            self.context.stop = _stop_of(error)
             with self.only_warning("The report could not be written"):
                 from ..report.page import write_report
 
                 self.display.begin("report")
                 summary.report = str(write_report(self.context))
-            is_news = summary.metrics and (summary.outcome != "unchanged" or self.context.spec.trial)
-            if is_news and (address := self.context.spec.tracking.mlflow):
+            if summary.metrics and (address := self.context.spec.tracking.mlflow):
                 with self.only_warning("The run is not recorded in MLflow"):
                     self.display.begin("tracking")
                     track(self.context, filled_in(address, "tracking.mlflow"))
@@ -206,6 +208,12 @@ def holding_spec(store: Store, other: str) -> Iterator[None]:
         holding(store.lock, "The store is being cleaned or checked. Waiting for that to end.", shared=True),
     ):
         yield
+
+
+def _stop_of(error: BaseException | None) -> Stop | None:
+    if isinstance(error, Stopped):
+        return error.how
+    return None if error is None or isinstance(error, Exception) else "interrupted"
 
 
 def _stage_name(name: str | None) -> StageName | None:

@@ -10,6 +10,7 @@ from shardmill.storage.files import as_path, local_copy
 
 from ..plan.context import Context
 from ..plan.recordable import dotted, recordable
+from ..report.history import is_remembered
 
 # By default, MLflow's client tries a server that is down for minutes, and calls home.
 _SETTINGS = {
@@ -23,7 +24,12 @@ _LONGEST_KEY, _LONGEST_VALUE = 250, 6000
 
 
 def track(context: Context, address: str) -> None:
-    """Make one run in the experiment of the spec's name. An error never quotes the address."""
+    """Make one run in the experiment of the spec's name, unless this one only repeats a result.
+
+    An error never quotes the address.
+    """
+    if not is_remembered(context):
+        return
     for name, value in _SETTINGS.items():
         os.environ.setdefault(name, value)
     try:
@@ -62,4 +68,4 @@ def _send(context: Context, address: str) -> None:
     if summary.report:
         with local_copy(as_path(summary.report)) as report:
             client.log_artifact(run, str(report))
-    client.set_terminated(run)
+    client.set_terminated(run, "FAILED" if summary.error else "FINISHED")

@@ -7,6 +7,7 @@ from typing import NoReturn
 
 from shardmill import progress
 from shardmill.errors import ShardmillError, explain
+from shardmill.serving.opening import live_version
 from shardmill.serving.publishing import Published, Version
 from shardmill.spec.pipeline import Spec
 from shardmill.store.artifacts import Store
@@ -33,8 +34,7 @@ class Live:
     async def start(self) -> None:
         """Load the live version, or if that fails the newest other one that no rollback has withdrawn."""
         published = await asyncio.to_thread(Published, self._store)
-        if (live := published.live) is None:
-            raise ShardmillError(f"{self.name} has no published model yet. Use `shardmill run` first.")
+        live = live_version(published, self.name)
         for version in reversed(published.versions.values()):
             if (version is live or not live.holds_back(version.model)) and (
                 scorer := await self._load(version)
@@ -57,14 +57,13 @@ class Live:
 
     async def _switch_if_due(self) -> None:
         old = self.scorer
-        live = None if not old.is_alive else (await asyncio.to_thread(Published, self._store)).live
         if not old.is_alive:
             progress.emit(
                 progress.Note(f"The process of version {old.version.number} has ended.", warning=True)
             )
             await self.start()
         elif (
-            live
+            (live := (await asyncio.to_thread(Published, self._store)).live)
             and live.number != old.version.number
             and time.monotonic() >= self._retry_at.get(live.number, 0)
         ):

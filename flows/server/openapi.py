@@ -50,7 +50,7 @@ def describe(scorer: "RowScorer", name: str, version: int) -> Json:
     row = _object(columns) | {"required": [each for each in columns if each not in wanted.defaults]}
     rows = {"type": "array", "items": row, "maxItems": most_rows(served.classes)}
     request = _object({"instances": rows}) | {"examples": [{"instances": [example_row(scorer)]}]}
-    outputs = _object({each.name: _output(each.type) for each in scorer.no_scores().schema})
+    outputs = _object({each.name: _output(each.type) for each in scorer.no_scores.schema})
     answer = _object({"predictions": {"type": "array", "items": outputs}, "version": {"type": "integer"}})
     state = _object(
         {"name": {"type": "string"}, "ready": {"type": "boolean"}, "version": {"type": "integer"}}

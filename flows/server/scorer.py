@@ -18,7 +18,7 @@ from shardmill.serving.publishing import Version
 from shardmill.spec.pipeline import Spec
 
 from ..workers.processes import Child
-from ..workers.worker import TUNING
+from ..workers.worker import tuning_variables
 from .messages import LENGTH_BYTES, Answer, Ready, StaleTables
 
 NOT_READY = Answer.of(503, error="The model's process has ended, and is being started again.")
@@ -35,10 +35,11 @@ class Scorer:
         self._waiting: deque[tuple[bytes | bytearray, asyncio.Future[Answer]]] = deque()
         self._in_work: list[asyncio.Future[Answer]] = []
         self._socket, theirs = socket.socketpair()
-        tuning = {name: value for name, value in TUNING.items() if name not in os.environ}
         # Its output is dropped, because TensorFlow logs the values that an operation refuses.
         with theirs, open(os.devnull, "w") as nowhere:  # noqa: PTH123
-            self._child = Child(f"{__package__}.scorer_main", theirs.fileno(), nowhere, tuning, ())
+            self._child = Child(
+                f"{__package__}.scorer_main", theirs.fileno(), nowhere, tuning_variables(), ()
+            )
 
     async def start(self, spec: Spec) -> None:
         """Wait until the version is loaded and warm. Raise ShardmillError if it cannot be."""

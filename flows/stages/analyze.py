@@ -8,6 +8,7 @@ from shardmill.store.records import TransformInfo
 
 from ..plan import keys
 from ..plan.baseline import Baseline
+from ..plan.cache import apart_from_builds
 from .stage import Stage, StageResult, Step, Steps
 
 
@@ -21,6 +22,7 @@ class Analyze(Stage):
     def steps(self) -> Steps:
         context, schema = self.context, self.context.plan.raw_schema
         slot, why_refit = Baseline(context).analyze_slot(self.is_forced)
+        slot = apart_from_builds(self.spec, slot)
         if why_refit and not context.is_forecast:
             progress.emit(progress.Note(f"The transform is fitted again: {why_refit}."))
 

@@ -1,7 +1,7 @@
 """The train stage, as a run and `shardmill train` both run it, and the data that either starts from."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
@@ -19,6 +19,7 @@ from shardmill.wording import plural
 
 from ..plan import keys
 from ..plan.baseline import StartingPoint, starting_point
+from ..plan.cache import apart_from_builds
 from ..plan.context import Context
 from .remote_training import train_elsewhere
 from .stage import Stage, StageResult, Step, Steps, Table
@@ -85,7 +86,7 @@ class TrainingData:
 def _settings(spec: Spec) -> str:
     """Hash the parts of the spec that a dataset must have been made with to be trained on."""
     features = [[name, keys.section(each)] for name, each in spec.features.items()]
-    sections = map(keys.section, (spec.label, spec.split, spec.dataset))
+    sections = keys.section(spec.label, "threshold"), keys.section(spec.split), keys.section(spec.dataset)
     tables = {name: keys.section(each, "sources") for name, each in spec.tables.items()}
     # Those that are not set add nothing, so that the hash of other specs is the one that stores already hold.
     computed = filter(None, (spec.derive, spec.where, spec.time, tables))
@@ -112,7 +113,8 @@ class Train(Stage):
     def choose_start(self) -> StartingPoint:
         """Return the slot to fill, and the published version to continue."""
         inputs = keys.train(self.spec, self._data.dataset, self._data.code)
-        return starting_point(self.context, self._data.analyzed, inputs, self.is_forced)
+        start = starting_point(self.context, self._data.analyzed, inputs, self.is_forced)
+        return replace(start, slot=apart_from_builds(self.spec, start.slot))
 
     def steps(self) -> Steps:
         if (rows := self.context.summary.rows) and not rows.eval:

@@ -30,6 +30,13 @@ from .search import Attempt, Search, Try
 from .space import Space
 
 _AS_IT_IS = "tune-start"  # the trial of the spec's own settings
+_START_AGAIN = "Its losses cannot be compared with the earlier ones, so run `tune` again to start a new one."
+
+
+class Pruned(Stopped):
+    """A trial was ended because it was far behind the others."""
+
+    how = "pruned"
 
 
 def tune(path: str, overrides: Mapping[str, Any], count: int, display: Display) -> str:
@@ -40,22 +47,35 @@ def tune(path: str, overrides: Mapping[str, Any], count: int, display: Display) 
     stages_to_run(spec, "evaluate")
     # The type is named, since `hidden` or `dropout` would otherwise turn the default model into an `mlp`.
     fixed = {} if spec.model.build else {"model.type": spec.model_type}
+    # A try would continue a live model that has seen these rows, and get the credit for its longer training.
+    cold = {"train.warm_start": False} if spec.train.warm_start else {}
     for settings in space.extremes():
         load_spec(path, {**overrides, **fixed, **settings})
     (store := Store(spec.as_trial(_AS_IT_IS))).create()
+    if spec.train.class_weight:
+        text = "Trials are ranked by the eval loss without `train.class_weight`, which they are trained with."
+        display.show(progress.Note(text, warning=True))
     keep_libraries_quiet()
     from ..automation.prefect_setup import logging_to, prefect_server
 
+    datasets: set[str] = set()
+
     def run_trial(name: str, settings: Mapping[str, Any], attempt: Attempt | None = None) -> Run:
+        if load_spec(path, overrides) != spec:
+            raise ShardmillError(f"The spec has changed during the search. {_START_AGAIN}")
         this = Run(Display(is_quiet=True))
         this.on_epoch = _pruning(attempt) if attempt else None
         display.begin(name)
         try:
-            entry.conduct(this, path, "evaluate", None, {**overrides, **settings}, name)
+            entry.conduct(this, path, "evaluate", None, {**overrides, **cold, **settings}, name)
         except ShardmillError as error:
-            if attempt is None or error.outcome != "failed":
+            if attempt is None or not _is_of_the_settings(error):
                 error.summary = None  # so that the command shows it, which the quiet trial has not
                 raise
+        if this.summary.dataset:
+            datasets.add(this.summary.dataset)
+        if len(datasets) > 1:
+            raise ShardmillError(f"The data has changed during the search. {_START_AGAIN}")
         return this
 
     with (
@@ -75,6 +95,8 @@ def tune(path: str, overrides: Mapping[str, Any], count: int, display: Display) 
             tried = ", ".join(f"{key}={value}" for key, value in settings.items())
             result = str(run.failure) if run.failure else f"The eval loss is {_loss(run):.5g}."
             display.show(progress.Note(f"{number} of {count}: {tried}. {result}"))
+        if all(each.state == "fail" for each in search.tries):
+            raise ShardmillError("Every trial has failed. Mend what they said, or narrow `tune`.")
         if (best := search.best) is None or (search.tries[best].loss or 0) >= _loss(first):
             display.finish("No trial has a lower eval loss than the spec as it is.")
             return ""
@@ -82,13 +104,20 @@ def tune(path: str, overrides: Mapping[str, Any], count: int, display: Display) 
         run = run_trial(f"{name}-{best + 1}", settings)
         display.begin("comparing")
         display.finish(f"The best is trial {name}-{best + 1}. {_verdict(run, first, len(search.tries), log)}")
-    return _as_yaml(run.context.spec)
+    return _as_yaml(load_spec(path, {**overrides, **settings}))
+
+
+def _is_of_the_settings(error: ShardmillError) -> bool:
+    """Tell whether an error counts against a try. Any other ends the search, which makes the try again."""
+    if isinstance(error, Stopped):
+        return isinstance(error, Pruned)
+    return error.outcome in ("failed", "bad_spec") and not error.transient
 
 
 def _pruning(attempt: Attempt) -> Callable[[progress.Epoch], None]:
     def watch(epoch: progress.Epoch) -> None:
         if attempt.is_hopeless(epoch.number, epoch.loss):
-            raise Stopped(f"It was pruned after epoch {epoch.number}.")
+            raise Pruned(f"It was pruned after epoch {epoch.number}.")
 
     return watch
 
@@ -101,7 +130,7 @@ def _loss(run: Run) -> float:
 def _ended(attempt: Attempt, run: Run) -> Try:
     if run.failure is None:
         return Try(drawn=attempt.drawn, state="complete", loss=_loss(run), losses=attempt.losses)
-    is_pruned = isinstance(run.failure, Stopped) and bool(attempt.losses)
+    is_pruned = isinstance(run.failure, Pruned)
     return Try(drawn=attempt.drawn, state="pruned" if is_pruned else "fail", loss=None, losses=attempt.losses)
 
 

@@ -24,8 +24,7 @@ from .threads import stop_if_abandoned
 
 BEAM = "_beam_jobs"
 _POLL_SECONDS = 0.2
-# These affect only speed, so the user's own settings win.
-TUNING = {
+_TUNING = {
     "TF_ENABLE_ONEDNN_OPTS": "1",  # off by default on AMD processors, where it doubles a convolution's speed
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages: large buffers cost far fewer page faults
 }
@@ -45,6 +44,11 @@ NEEDS = {
     BEAM: Needs({"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}),
     "_trainer.train_stage": Needs(follows_train_backend=True),
 }
+
+
+def tuning_variables() -> dict[str, str]:
+    """Return the variables that speed a child up, except those that the user has set."""
+    return {name: value for name, value in _TUNING.items() if name not in os.environ}
 
 
 def environment_for(module: str, train: TrainSpec) -> dict[str, str]:
@@ -80,7 +84,7 @@ class Worker:
             return
         self.stop()
         self._connection, theirs = multiprocessing.Pipe()
-        variables = {name: value for name, value in TUNING.items() if name not in os.environ} | environment
+        variables = tuning_variables() | environment
         with theirs:
             self._child = Child(f"{__package__}.worker_main", theirs.fileno(), self.log, variables, modules)
         self._environment = environment

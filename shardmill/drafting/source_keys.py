@@ -15,6 +15,7 @@ from shardmill.arrays import is_text, matches
 from shardmill.drafting.sample import Sample
 from shardmill.reading.cells import MISSING, MISSING_QUANTITY, Habits, Unreadable
 from shardmill.reading.numbers import settle_decimal, to_numbers, without_unit
+from shardmill.reading.typed_rows import habits_of
 from shardmill.sources.base import Source, match_columns
 from shardmill.sources.paths import display_name, find_files, named_splits, shared_start
 
@@ -41,8 +42,7 @@ class Settled:
 
 def settle_cells(source: Source, sample: Sample) -> Settled:
     """Find the units, the decimal mark and the spellings of missing, where the user has not given them."""
-    spec = source.spec
-    habits = Habits(source.hand_typed, spec.missing, spec.trim, spec.decimal)
+    spec, habits = source.spec, habits_of(source)
     text = {name: cells for name, cells in sample.columns.items() if is_text(cells.type)}
     units = {name: unit for name, cells in text.items() if (unit := _unit(cells))}
     units |= {

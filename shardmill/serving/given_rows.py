@@ -215,7 +215,8 @@ def _kinds_if_mixed(cells: Cells) -> list[object] | None:
     if len(known := {*kinds} - {None}) <= 1:
         return None
     # A missing cell may stand in a batch of any kind, so it need not make one of its own.
-    return [each or min(known, key=str) for each in kinds] if None in kinds else kinds
+    usual = min(known, key=str)
+    return [each or usual for each in kinds]
 
 
 def _kind(value: Any, depth: int) -> object:

@@ -66,7 +66,7 @@ class Model:
         """
         for table in self._scorer.tables:
             table.refresh()
-        outputs, positions, errors = [self._scorer.no_scores()], [np.zeros(0, int)], list[str | None]()
+        outputs, positions, errors = [self._scorer.no_scores], [np.zeros(0, int)], list[str | None]()
         for given in _given(rows, self._scorer.wanted):
             for scores in self._scorer.score(given):
                 outputs.append(scores.outputs)

@@ -21,14 +21,19 @@ if TYPE_CHECKING:
     from shardmill.serving.row_scorer import RowScorer
 
 
+def live_version(published: Published, spec_name: str) -> Version:
+    """Return the live version, or raise `ShardmillError` if there is none yet."""
+    if published.live is None:
+        raise ShardmillError(f"{spec_name} has no published model yet. Use `shardmill run` first.")
+    return published.live
+
+
 def find_version(spec: Spec, number: int | None = None) -> Version:
     """Return the spec's version of this number, or else its live one."""
-    published = Published(Store(spec))
-    if published.live is None:
-        raise ShardmillError(f"{spec.name} has no published model yet. Use `shardmill run` first.")
+    live = live_version(published := Published(Store(spec)), spec.name)
     if number is not None and number not in published.versions:
         raise ShardmillError(f"{spec.name} has no version {number!r}. It has {listing(published.versions)}.")
-    return published.live if number is None else published.versions[number]
+    return live if number is None else published.versions[number]
 
 
 def table_sources(version: Version, spec: Spec | None, name: str) -> list[SourceSpec]:

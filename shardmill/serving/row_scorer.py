@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -88,8 +88,9 @@ class RowScorer:
                 scores += self._score_apart(rows[part], positions[part], given.faults)
         return scores
 
+    @cached_property
     def no_scores(self) -> pa.RecordBatch:
-        """Return the outputs for no rows, which tell their names and types."""
+        """The outputs for no rows, which tell their names and types."""
         nothing = pa.record_batch({each.name: pa.nulls(0) for each in self._reading.fields})
         return next(score_rows(self.model, nothing, np.zeros(0, bool), ()))
 

@@ -7,6 +7,7 @@ import queue
 import re
 import sqlite3
 import subprocess
+import sys
 import threading
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -18,10 +19,11 @@ import psutil
 import pyarrow.csv
 import pytest
 from selenium.webdriver.common.by import By
+from selenium.webdriver.common.keys import Keys
 
 from tests.support import waiting
 from tests.support.browser import chromium
-from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill
+from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill, write_part
 from tests.support.prefect_server import isolated_environment
 from tests.support.prefect_ui import open_page
 
@@ -310,12 +312,18 @@ def test_a_plain_run_joins_the_ui_and_a_broken_webhook_only_warns(site, refused)
     assert "token-of-the-hook" not in done.stderr + Path(done.summary["log"]).read_text()
 
 
-@pytest.mark.browser
-def test_the_browser_shows_the_run_and_users_text_as_text(site, refused):
+@contextlib.contextmanager
+def logged_in(site):
     with chromium() as driver:
         open_page(driver, site.api.url, "Login")
         driver.find_element(By.CSS_SELECTOR, "input[type=password]").send_keys(AUTH + "\n")
         wait_for(lambda: "login" not in driver.current_url)
+        yield driver
+
+
+@pytest.mark.browser
+def test_the_browser_shows_the_run_and_users_text_as_text(site, refused):
+    with logged_in(site) as driver:
         page = f"{site.api.url}/v2/runs/flow-run/{site.night['id']}"
         open_page(driver, f"{page}?tab=Logs", "shop", "Completed", "printed by the hook")
         open_page(driver, f"{page}?tab=Artifacts", "shop-metrics", "shop-rows", "1,200 read")
@@ -338,6 +346,88 @@ def test_the_browser_shows_the_run_and_users_text_as_text(site, refused):
             links = driver.execute_script("return [...document.links].map(each => each.href)")
             assert not [each for each in links if "127.0.0.1/x" in each or "a.example" in each]
         assert address in links
+
+
+def last_shown(driver, path):
+    """The last visible element that an XPath finds, once there is one. A dialog comes after its page."""
+    return wait_for(
+        lambda: [each for each in driver.find_elements(By.XPATH, path) if each.is_displayed()],
+        what=path,
+        seconds=90,
+    )[-1]
+
+
+@pytest.mark.browser
+@pytest.mark.parametrize(
+    ("version", "prefix", "clicks_to_cancel"),
+    [
+        (
+            "v2",
+            "/v2",
+            [
+                "//button[.='Open menu']",
+                "//*[@role='menuitem'][.='Cancel']",
+                "//button[.='Cancel Flow Run']",
+            ],
+        ),
+        ("v1", "", ["//button[normalize-space()='Cancel']", "//button[normalize-space()='Confirm']"]),
+    ],
+)
+def test_a_custom_run_is_named_set_and_cancelled_in_the_browser(site, version, prefix, clicks_to_cancel):
+    name, endless = f"typed-in-{version}", "train.epochs=1000000; train.patience=null"
+    with logged_in(site) as driver:
+        driver.add_cookie({"name": "prefect_ui_version", "value": version})
+        open_page(
+            driver, f"{site.api.url}{prefix}/deployments/deployment/{site.deployment['id']}/run", "KEY="
+        )
+        name_field = last_shown(driver, "//form//input[@name='name' or @type='text']")
+        name_field.send_keys(Keys.CONTROL, "a", Keys.NULL, name)
+        last_shown(driver, "//form//textarea").send_keys(endless)
+        last_shown(driver, "//button[@type='submit']").click()
+        (run,) = wait_for(lambda: site.api.runs("RUNNING"))
+        wait_for(lambda: "shop-training" in site.api.artifacts(run))  # without `set`, it would be cached
+        open_page(driver, f"{site.api.url}{prefix}/runs/flow-run/{run['id']}", name, "Running")
+        for path in clicks_to_cancel:
+            last_shown(driver, path).click()
+        ended = site.api.ended(run)
+        assert (ended["name"], ended["state_name"], ended["parameters"]["set"]) == (
+            name,
+            "Cancelled",
+            endless,
+        )
+        assert "Crashed" not in open_page(driver, driver.current_url, name, "Cancelled")
+    wait_for(lambda: not psutil.Process(site.served.pid).children())
+    page = max(site.folder.glob(".shardmill/specs/shop/reports/*.html")).read_text()
+    assert "The run was cancelled in train" in page and site.hook.messages.empty()
+
+
+def test_a_drift_refusal_says_what_to_type_and_that_works(site, refused):
+    write_part(drifted := site.folder / "data/part-02.csv", 2)
+    rows = pyarrow.csv.read_csv(drifted)
+    pyarrow.csv.write_csv(rows.set_column(0, "price", [rows["price"].to_numpy() * 100]), drifted)
+    try:
+        summary = site.api.artifacts(site.api.ended(site.start()))["shop-summary"]
+        assert site.hook.messages.get_nowait()["subject"] == "Shardmill shop: data refused"
+        (typed,) = re.findall("start a custom run .* type `(.*)` into its field `set`", summary)
+        assert site.api.ended(site.start(until="validate", set=typed))["state_name"] == "Completed"
+    finally:
+        drifted.unlink()
+    assert "custom run" not in site.api.artifacts(refused)["shop-summary"]  # that would not help its rejects
+
+
+def test_the_server_keeps_only_the_last_reports(site):
+    code = """
+import sys
+from shardmill._flows.automation import report_links
+report_links.KEPT_REPORTS = 2
+print(*(report_links.share_report(sys.argv[1]) for _ in range(3)))
+"""
+    report = max(site.folder.glob(".shardmill/specs/shop/reports/*.html"))
+    client = site.plain | {"PREFECT_API_URL": f"{site.api.url}/api", "PREFECT_API_AUTH_STRING": AUTH}
+    links = subprocess.check_output([sys.executable, "-c", code, report], env=client, text=True).split()
+    pages = [httpx.get(site.api.url + each, trust_env=False) for each in links]
+    assert [each.status_code for each in pages] == [404, 200, 200] and pages[-1].text == report.read_text()
+    assert "shop-summary" in site.api.artifacts(site.night)
 
 
 def at_work(site):

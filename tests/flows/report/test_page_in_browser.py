@@ -15,6 +15,7 @@ from shardmill._flows.report.history import report_path
 from shardmill._flows.report.page import write_report
 from shardmill.errors import SpecError
 from shardmill.spec.load import make_spec
+from shardmill.store.artifacts import Artifact
 from tests.support.browser import chromium
 from tests.support.reporting import CITIES, MARKUP, SCRIPT, SPEC, reported, write_day
 
@@ -206,6 +207,11 @@ def test_the_verdict_names_a_planted_cause_a_useless_column_a_bad_slice_and_a_le
     assert texts("#weak-spots a") == ["region: east"] and "Against a constant" in texts("#insights dt")
     leaky = reported(tmp_path, spec | {"features": spec["features"] | {"hint": "number"}}, until="evaluate")
     assert "rests on hint" in show(driver, leaky.page)("#leak")[0]
+    evaluated = leaky.context.artifacts["evaluate"]
+    unskilled = evaluated.record | {"info": evaluated.info | {"beats_constant": False}}
+    leaky.context.artifacts["evaluate"] = Artifact(evaluated.folder, unskilled)
+    texts = show(driver, write_report(leaky.context))
+    assert not texts("#leak") and texts("#matters") == ["No input makes a difference."]
 
 
 @pytest.mark.training
@@ -243,5 +249,6 @@ def test_a_run_that_ends_early(driver, tmp_path, raised, headline):
     assert headline in texts("h1")[0] and not texts("#rows, #data")
     assert texts(".why") in (["<b>"], [r"OSError: bad \udcff\x1b[0m <b>"])
     run.context.summary = RunSummary(error="Interrupted. Finished work is kept.")
+    run.context.stop = "interrupted"
     texts = show(driver, write_report(run.context))
     assert "The run was interrupted" in texts("h1")[0] and set(texts("#stages .status")) == {"not reached"}

@@ -2,14 +2,19 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
 from shardmill._flows.cli import upkeep
 from shardmill._flows.cli.main import main
 from shardmill._flows.run.run import Run
+from shardmill._flows.stages.train import TrainingData
 from shardmill.errors import SpecError
+from shardmill.hooks import user_code
 from shardmill.spec.load import load_spec
+from shardmill.storage.files import hash_file, read_json, write_json
+from shardmill.store.artifacts import Store
 from tests.support.canned import canned
 from tests.support.commands import SPEC, make_project, run_spec, write_part
 
@@ -87,6 +92,35 @@ def test_a_build_takes_a_trials_work_and_says_that_overrides_publish(project, ca
     capsys.readouterr()
     assert main(["runs", str(project / "pipeline.yaml")]) == 0
     assert capsys.readouterr().out.splitlines()[-1].split()[2:5] == ["trial", "late", "done"]
+
+
+def test_a_trial_of_an_edited_helper_leaves_the_builds_model_alone(project):
+    (project / "model.py").write_text("import helper")
+    (helper := project / "helper.py").write_text("WIDTH = 1")
+    hooked = {"model__build": "model.py:build", "train__warm_start": False}
+    built = Path(run(project, **hooked).training)
+    record = {"files": {"helper.py": hash_file(helper)}, "packages": {}}
+    write_json(built / user_code.RECORD, record)  # as real training would
+    helper.write_text("WIDTH = 2")
+    tried = run(project, "wide", **hooked)
+    assert tried.stages["train"].status == "ran" and Path(tried.training) != built
+    helper.write_text("WIDTH = 1")
+    assert read_json(built / user_code.RECORD) == record and run(project, **hooked).outcome == "unchanged"
+
+
+def test_a_cached_trial_is_listed_again_only_when_its_data_is_new(project, capsys):
+    for part in (2, 3):
+        write_part(project / f"data/part-0{part}.csv", part)
+        run(project)
+        assert run(project, "same").outcome == run(project, "same").outcome == "unchanged"
+    assert [each["rows"] for each in listed(project, capsys) if each["trial"]] == [1800, 2400]
+    assert main(["report", str(project / "pipeline.yaml"), "--trial", "sane"]) == 1
+    assert "Did you mean 'same'?" in " ".join(capsys.readouterr().err.split())
+
+
+def test_a_threshold_needs_no_other_dataset(project):
+    dataset, spec = run(project).dataset, load_spec(project / "pipeline.yaml", {"label.threshold": 0.3})
+    assert str(TrainingData.load(spec, Store(spec)).dataset.folder) == dataset
 
 
 def test_a_forced_run_is_compared_with_what_was_live(project):

@@ -14,7 +14,7 @@ from shardmill._flows.tuning.search import Search, Try
 from shardmill._flows.tuning.space import Space
 from shardmill.errors import SpecError
 from shardmill.spec.load import load_spec, make_spec, parse_yaml
-from tests.support.commands import SHARDMILL, SPEC, make_project, shardmill
+from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill
 from tests.support.waiting import wait_for
 
 TUNE = {"train.learning_rate": {"min": "1e-4", "max": 1, "log": True}, "model.hidden": [[8], [8, 4]]}
@@ -67,9 +67,9 @@ def test_a_space_that_cannot_work_is_refused(tmp_path, tune, said):
 @pytest.mark.training
 def test_a_killed_search_resumes_and_prints_settings_that_a_build_finds_trained(server, tmp_path):
     slow = SPEC.replace("epochs: 2", "epochs: 2, learning_rate: 0.00001").replace("0.2}", "0.2, test: 0.2}")
-    spec = slow + "model: {type: linear}\ntune: {train.learning_rate: {min: 0.05, max: 0.2}}\n"
+    spec = slow + "model: {type: linear}\ngate: []\ntune: {train.learning_rate: {min: 0.05, max: 0.2}}\n"
     project, arguments = make_project(tmp_path, spec=spec), ["tune", "pipeline.yaml", "--trials", "2"]
-    home = project / ".shardmill/specs/shop"
+    home, built = project / ".shardmill/specs/shop", run_spec(project, env=server).summary
     with subprocess.Popen(
         [SHARDMILL, *arguments], cwd=project, env=server, stderr=subprocess.DEVNULL
     ) as first:
@@ -80,7 +80,8 @@ def test_a_killed_search_resumes_and_prints_settings_that_a_build_finds_trained(
     done = shardmill(project, *arguments, env=server)
     assert done.returncode == 0 and "1 of 2" not in done.stderr and "2 of 2" in done.stderr, done.stderr
     assert "Its test loss is" in done.stderr and "The gain is more than chance" in done.stderr
-    assert [each.name for each in home.iterdir()] == ["trials"]
+    again = run_spec(project, env=server).summary
+    assert (again["outcome"], again["published_model"]) == ("unchanged", built["published_model"])
     assert len(list(project.glob(".shardmill/materialize/*"))) == 1
     pasted = parse_yaml(spec, "spec") | parse_yaml(done.stdout, "the output")
     assert 0.05 <= pasted["train"]["learning_rate"] <= 0.2 and pasted["train"]["epochs"] == 2
@@ -93,16 +94,17 @@ def test_a_killed_search_resumes_and_prints_settings_that_a_build_finds_trained(
 def test_a_pruned_trial_ends_its_training_and_is_cancelled_in_prefect(server, tmp_path):
     code = """
 from shardmill._flows.automation import entry
-from shardmill._flows.run.run import Run, Stopped
+from shardmill._flows.run.run import Run
+from shardmill._flows.tuning.command import Pruned
 
 def prune(epoch):
-    raise Stopped(f"It was pruned after epoch {epoch.number}.")
+    raise Pruned(f"It was pruned after epoch {epoch.number}.")
 
 (this := Run()).on_epoch = prune
 try:
     overrides = {"train.epochs": 10**6, "train.patience": None}
     entry.conduct(this, "pipeline.yaml", None, None, overrides, "endless")
-except Stopped as error:
+except Pruned as error:
     print(this.flow_run, error.summary["report"])
 """
     project = make_project(tmp_path, spec=SPEC + "model: {type: linear}\n")
