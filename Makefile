@@ -76,5 +76,5 @@ constraints:
 # Only the environments that the chosen sections use are installed. No ARGS means all sections.
 if_chosen = $(if $(filter $(1),$(or $(ARGS),$(1))),$(2))
 
-bench: setup $(call if_chosen,peers,.venv-ray/.installed) $(call if_chosen,quality% flattery% tuning% importance% text% clicks clicks:%,.venv-peers/.installed)
+bench: setup $(call if_chosen,peers,.venv-ray/.installed) $(call if_chosen,polars% quality% flattery% tuning% importance% text% clicks clicks:%,.venv-peers/.installed)
 	$(BIN)/python benchmarks/run.py $(ARGS)

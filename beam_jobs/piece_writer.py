@@ -93,7 +93,8 @@ class PieceWriter:
         return _with_times(chunk, rows).model_copy(update={"moments": moments_of(rows, self._reading)})
 
     def _write_chunk(self, stem: str, split: str, rows: pa.RecordBatch) -> Chunk:
-        fields = [field for field in self._reading.fields if field.name in rows.schema.names]
+        present = set(rows.schema.names)
+        fields = [field for field in self._reading.fields if field.name in present]
         numbers = {field.name for field in fields if field.kind == "number"}
         write_chunk(self._folder / f"{stem}.arrow", rows, numbers)
         file, string_bytes = self._finished(f"{stem}.arrow"), 0

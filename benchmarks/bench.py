@@ -24,6 +24,17 @@ ENVIRONMENT = {
 
 
 @dataclass(frozen=True)
+class Install:
+    """A copy of Shardmill: its command, and the variables under which Python finds it."""
+
+    program: Path
+    variables: dict[str, str]
+
+
+CURRENT = Install(SHARDMILL, {})
+
+
+@dataclass(frozen=True)
 class Row:
     measure: str
     ours: str
@@ -60,13 +71,13 @@ def clicks(rows: int, files: int) -> Path:
 
 
 def run_cold(
-    spec: Path, *options: str, memory: bool = False, keep: bool = False
+    spec: Path, *options: str, memory: bool = False, keep: bool = False, install: Install = CURRENT
 ) -> tuple[Measurement, dict[str, Any]]:
     """The whole command on an empty store, Prefect's temporary server included."""
     store = spec.parent / ".shardmill"
     shutil.rmtree(store, ignore_errors=True)
-    command = [SHARDMILL, "run", spec, "--until", "materialize", "--json", *options]
-    result = measure(command, env=ENVIRONMENT, memory=memory)
+    command = [install.program, "run", spec, "--until", "materialize", "--json", *options]
+    result = measure(command, env=ENVIRONMENT | install.variables, memory=memory)
     if not keep:
         shutil.rmtree(store)
     return result, json.loads(result.stdout)

@@ -14,7 +14,7 @@ _TENTHS = (8, 1, 1)  # of the rows, in each of the splits
 _GROWTH = 4
 
 
-def _workload(rows: int) -> Path:
+def workload(rows: int) -> Path:
     """Return the spec of so many rows in all, which are written on first use as a file for each split."""
     folder = WORK / f"clicks-split-{rows}"
     if (folder / "pipeline.yaml").exists():
@@ -43,7 +43,7 @@ def _peak_gib(spec: Path) -> float:
 
 def auc_rows(count: str = "5_000_000") -> Iterator[Row]:
     """Yield by how much our test AUC is above LightGBM's, on `count` rows."""
-    spec = _workload(int(count))
+    spec = workload(int(count))
     ours = train(spec)
     peer = run_peer(spec.with_name("peers.json"), "trees.py", spec.parent, "LightGBM")["LightGBM"]
     yield Row(
@@ -60,6 +60,6 @@ def auc_rows(count: str = "5_000_000") -> Iterator[Row]:
 def memory_rows(count: str = "5_000_000") -> Iterator[Row]:
     """Yield the train stage's peak memory on four times `count` rows, by itself and against `count` rows."""
     few, many = int(count), _GROWTH * int(count)
-    small, large = _peak_gib(_workload(few)), _peak_gib(_workload(many))
+    small, large = _peak_gib(workload(few)), _peak_gib(workload(many))
     yield Row(f"Train stage's peak memory, {many:,} clicks", f"{large:.2f} GiB", "", large, 4, True, " GiB")
     yield Row(f"…against {few:,}", f"{large:.2f} GiB", f"{small:.2f} GiB", large / small, 1.25, True)

@@ -1,6 +1,7 @@
 """Usage: python run.py [SECTION...]
 
-Speed and memory:  training, peers, cached, memory, shapes, readers, lookups[:ROWS], serving
+Speed and memory:  training, peers, polars[:parquet|:csv], start, awkward, input_fn, predict[:MODEL],
+                   scale[:COPIES], memory, shapes, readers, lookups[:ROWS], serving
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
                    clicks-memory[:ROWS], flights, tuning[:TABLE,...], importance[:TABLE,...]
 
@@ -11,7 +12,6 @@ SHARDMILL_BENCH_REUSE_PEERS=1. `adult` and `text` read their data from the folde
 
 import sys
 
-import cached
 import lookups
 import memory
 import peers
@@ -24,13 +24,18 @@ import quality_tuning
 import readers
 import serving
 import shapes
+import speed
 import training
 from bench import clicks, run_cold
 
 SECTIONS = {
     "training": training.rows,
     "peers": peers.rows,
-    "cached": cached.rows,
+    "polars": speed.polars_rows,
+    "start": speed.start_rows,
+    "awkward": speed.awkward_rows,
+    "input_fn": speed.reader_rows,
+    "scale": speed.scale_rows,
     "memory": memory.rows,
     "shapes": shapes.rows,
     "readers": readers.rows,

@@ -164,11 +164,12 @@ def main() -> int:
     parser.add_argument("--batch-size", type=int, default=4096)
     parser.add_argument("--steps", type=int, default=1000, help="in each timed turn")
     parser.add_argument("--rows", type=int, help="in each dataset; by default 2,097,152 and 61,440")
+    parser.add_argument("--data", choices=WORKLOADS, help="only this workload")
     options, met = parser.parse_args(), True
     os.environ["KERAS_BACKEND"] = options.backend  # before Keras is imported
     print("| Data | Device | Backend | Batch | From shards, rows/s | From memory, rows/s | Share | Met |")
     print("|---" * 8 + "|")
-    for name in WORKLOADS:
+    for name in [options.data] if options.data else WORKLOADS:
         with tempfile.TemporaryDirectory() as folder:
             device, shards, memory = measure(name, options, Path(folder))
         setting = f"{name} | {device} | {options.backend}, {options.precision} | {options.batch_size}"

@@ -1,5 +1,7 @@
 """Small functions on Arrow and NumPy arrays that many modules share."""
 
+from collections.abc import Callable
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +16,8 @@ _PLAIN_TYPES = {
 }
 # A tf.Example has no single values, only lists of one. This name for the item marks such lists.
 _FEATURE_ITEM = "feature_value"
+_NUMPY_NUMBERS = (pa.float64(), pa.float32(), pa.int64())
+_FEW_VALUES = 4096
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -57,13 +61,13 @@ def distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
 
 def flags(mask: pa.Array) -> np.ndarray:
     """Return Arrow booleans as NumPy's, with False for null."""
-    return mask.fill_null(False).to_numpy(zero_copy_only=False)
+    return (mask.fill_null(False) if mask.null_count else mask).to_numpy(zero_copy_only=False)
 
 
 def is_missing(values: pa.Array) -> np.ndarray:
     """Return which cells of a typed column are missing: null, NaN or the empty token."""
     if pa.types.is_dictionary(values.type):
-        return flags(pc.equal(pc.binary_length(values.dictionary), 0))[values.indices.to_numpy()]
+        return is_empty(values.dictionary)[values.indices.to_numpy()]
     return flags(pc.is_null(values, nan_is_null=True))
 
 
@@ -74,7 +78,31 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
 
 def floats(numbers: pa.Array) -> np.ndarray:
     """Return numbers as float64, with NaN for null."""
+    if numbers.type in _NUMPY_NUMBERS:  # for which NumPy's cast is the same, and quicker
+        return numbers.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
     return numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def is_empty(tokens: pa.Array) -> np.ndarray:
+    """Return which values have no bytes. There must be no null among them."""
+    return pc.binary_length(tokens).to_numpy() == 0
+
+
+def once_per_count(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
+    """Return `function(values)`, for a function that takes each float64 by itself.
+
+    Many values are often counts or codes. Then it is computed once for each, and for NaN, and looked up.
+    """
+    sample = values.ravel()[:: 1 + values.size // 64]
+    if values.size < _FEW_VALUES or (np.floor(sample) < sample).any():
+        return function(values)
+    highest = np.fmax.reduce(values, axis=None)
+    if not highest < values.size // 4 or np.signbit(values).any():
+        return function(values)
+    filled = np.fmin(values, np.floor(highest) + 1)
+    if not ((places := filled.astype(np.intp)) == filled).all():
+        return function(values)
+    return function(np.append(np.arange(np.floor(highest) + 1), np.nan)).take(places)
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:

@@ -7,7 +7,7 @@ the numbers around them.
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import limits
-from shardmill.arrays import flags, floats, hash_bytes, is_list, lengths_of
+from shardmill.arrays import floats, hash_bytes, is_empty, is_list, lengths_of, once_per_count
 from shardmill.errors import DataError
 from shardmill.spellings import one_spelling
 from shardmill.storage.files import StorePath, open_arrow
@@ -88,7 +88,7 @@ Summarized = tuple[Summary, pa.RecordBatch]
 def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
     """Return the tokens that occur and their counts, without the missing one. A token may be listed twice."""
     counts = np.bincount(tokens.indices.to_numpy(), minlength=len(tokens.dictionary))
-    used = (counts > 0) & flags(pc.greater(pc.binary_length(tokens.dictionary), 0))
+    used = (counts > 0) & ~is_empty(tokens.dictionary)
     return tokens.dictionary.filter(used), counts[used]
 
 
@@ -106,7 +106,7 @@ def summarize(column: pa.Array) -> Summarized:
     edges = np.linspace(0, len(values), min(len(values), _POINTS) + 1).astype(np.int64)
     points = values[(edges[:-1] + edges[1:]) // 2]
     low, high = (float(values[0]), float(values[-1])) if values.size else (np.inf, -np.inf)
-    summary = Summary(Moments.of(values), Moments.of(signed_log(values)), low, high, longest)
+    summary = Summary(Moments.of(values), Moments.of(once_per_count(signed_log, values)), low, high, longest)
     items = [pa.nulls(len(points), pa.large_binary()), points, np.diff(edges)]
     return summary, pa.record_batch(items, _SCHEMA)
 
@@ -116,7 +116,7 @@ def write_partials(path: Path, rows: pa.RecordBatch, names: Sequence[str]) -> di
     written = {name: summarize(rows[name]) for name in names}
     with pa.ipc.new_file(path, _SCHEMA.with_metadata({"fields": json.dumps(list(names))})) as writer:
         for summary, items in written.values():
-            writer.write_batch(items, custom_metadata={"summary": json.dumps(asdict(summary))})
+            writer.write_batch(items, custom_metadata={"summary": json.dumps(summary, default=vars)})
     return written
 
 

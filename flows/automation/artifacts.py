@@ -15,6 +15,7 @@ from uuid import UUID
 import httpx
 from prefect import artifacts
 
+from shardmill.storage.files import as_path
 from shardmill.wording import printable
 
 from ..plan.summary import RunSummary, headline_among
@@ -75,7 +76,7 @@ def post_ending(spec_name: str, summary: RunSummary) -> None:
         parts.append(_fenced("\n".join(textwrap.fill(line, _FENCE_COLUMNS) for line in lines)))
     if any(each.level == "fail" and each.check != "rule" for each in summary.findings or ()):
         parts.append(_ACCEPTING_DRIFT)
-    if link := summary.report and share_report(summary.report):
+    if link := summary.report and share_report(as_path(summary.report).read_bytes()):
         parts.append(f"[Open the report]({link})")
     paths = {"Report": summary.report, "Live model": summary.published_model, "Full log": summary.log}
     for title, path in paths.items():

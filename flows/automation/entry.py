@@ -1,6 +1,9 @@
 """Start a run from a command or from Python: bring up Prefect, and end with a summary whatever happens."""
 
+import os
+import sys
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +12,7 @@ from shardmill.spec.load import GivenSpec
 
 from ..run.run import Run, current_run
 from ..workers.processes import keep_libraries_quiet
+from .servers import temporary_server
 
 _NOT_RECORDED = "(not recorded)"  # an override or a dictionary may hold a secret
 
@@ -62,10 +66,16 @@ def conduct(
 def _run_flow(this: Run, *parameters: Any) -> None:
     """Import Prefect, find or start a server, and call the flow with these parameters."""
     keep_libraries_quiet()
-    from .flow import pipeline
-    from .prefect_setup import logging_to, prefect_server, wait_until_recorded
+    log = this.worker.log
+    # Only Prefect knows whether a server is configured, and one can start in the time that its import takes.
+    may_need_one = "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL")
+    with ExitStack() as stack:
+        spare = stack.enter_context(temporary_server(log)) if may_need_one else None
+        from .flow import pipeline
+        from .prefect_setup import logging_to, prefect_server, wait_until_recorded
 
-    with logging_to(this.worker.log), prefect_server(this.worker.log) as temporary:
+        stack.enter_context(logging_to(log))
+        temporary = stack.enter_context(prefect_server(log, spare))
         this.has_ui = not temporary
         try:
             state = pipeline(*parameters, return_state=True)

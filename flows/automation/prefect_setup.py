@@ -18,7 +18,7 @@ from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, PREFECT_U
 from shardmill.errors import ShardmillError
 
 from .artifacts import unlinked
-from .servers import prefect_settings, running_server, temporary_server
+from .servers import Server, prefect_settings, running_server, temporary_server
 
 IN_THE_FILE = "shardmill_in_the_file"  # marks a record that a child has written to the log file itself
 _RECORDING_SECONDS = 15
@@ -58,28 +58,37 @@ def unlink_logs() -> None:
 
 
 @contextmanager
-def prefect_server(log: IO[str]) -> Iterator[bool]:
+def prefect_server(log: IO[str], spare: Server | None = None) -> Iterator[bool]:
     """Point Prefect at a server during the block, and yield whether that server is a temporary one.
 
-    The server is the configured one, or else that of `shardmill ui`, or else one that is started here.
+    The server is the configured one, or else that of `shardmill ui`, or else a temporary one. That is
+    `spare`, if the caller has started one in case it is needed.
     """
+    with ExitStack() as stack:
+        is_temporary = not _point_at_lasting_server(stack)
+        if is_temporary:
+            server = spare or stack.enter_context(temporary_server(log))
+            server.wait_until_ready()
+            stack.enter_context(pointed_at(server.url, server.auth))
+            stack.callback(drain)  # also after an error, since the server is about to go
+        elif spare:
+            spare.child.end()
+        yield is_temporary
+        drain()
+
+
+def _point_at_lasting_server(stack: ExitStack) -> bool:
+    """Point Prefect at the configured server or the UI's until the stack closes, and tell if there is one."""
     if prefect_settings().api.url:
         check_server()
-        yield False
-        drain()
-        return
-    if url := running_server():
-        with pointed_at(url):
-            # A password on the UI must not stop the runs of those who lack it.
-            if not server_fault():
-                yield False
-                drain()
-                return
-    with temporary_server(log) as server, pointed_at(server.url, server.auth):
-        try:
-            yield True
-        finally:
-            drain()
+        return True
+    if not (url := running_server()):
+        return False
+    with pointed_at(url):
+        if server_fault():  # a password on the UI must not stop the runs of those who lack it
+            return False
+    stack.enter_context(pointed_at(url))
+    return True
 
 
 def pointed_at(url: str, auth: str | None = None) -> AbstractContextManager[Any]:

@@ -16,10 +16,7 @@ from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterType
 from prefect.client.schemas.sorting import ArtifactSort
 from prefect.exceptions import ObjectNotFound
-
-from shardmill.storage.files import as_path
-
-from .servers import prefect_settings
+from prefect.settings import get_current_settings
 
 KEPT_REPORTS = 500
 _ROUTE, _TYPE = "/shardmill/reports", "shardmill-report"
@@ -31,15 +28,17 @@ _HEADERS = {
 }
 
 
-def share_report(path: str) -> str | None:
+def share_report(html: bytes) -> str | None:
     """Store a report, and return its address on the server, or None if that server is not Shardmill's."""
-    root = (prefect_settings().api.url or "").rstrip("/").removesuffix("/api")
+    root = (get_current_settings().api.url or "").rstrip("/").removesuffix("/api")
     try:
-        if httpx.get(root + _ROUTE).status_code != 204:
+        if (
+            httpx.get(root + _ROUTE, verify=root.startswith("https")).status_code != 204
+        ):  # TLS is slow to set up
             return None
     except httpx.HTTPError:
         return None
-    page = base64.b64encode(gzip.compress(as_path(path).read_bytes())).decode()
+    page = base64.b64encode(gzip.compress(html)).decode()
     with get_client(sync_client=True) as client:
         # Without a key or a run, the UI does not list it.
         stored = client.create_artifact(ArtifactCreate(type=_TYPE, data=page))

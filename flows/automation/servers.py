@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import IO, Any
 from urllib.parse import urlsplit
 
-import httpx
-
 from shardmill import progress
 from shardmill.errors import ShardmillError
 from shardmill.storage.files import read_json, write_json
@@ -42,6 +40,19 @@ class Server:
     url: str
     auth: str | None
     child: Child
+    log: IO[str]
+
+    def wait_until_ready(self) -> None:
+        """Make the first request, at which the server opens its database, and wait for the answer."""
+        import httpx
+
+        try:
+            health = httpx.get(
+                f"{self.url}/api/health", timeout=_START_SECONDS, trust_env=False, verify=False
+            )
+            health.raise_for_status()
+        except httpx.HTTPError as error:
+            raise ShardmillError(f"Prefect's server did not start ({error}). See {self.log.name}.") from error
 
 
 def serve_ui(host: str, port: int, display: Display) -> None:
@@ -68,7 +79,8 @@ def serve_ui(host: str, port: int, display: Display) -> None:
 def temporary_server(log: IO[str]) -> AbstractContextManager[Server]:
     """Run a server without the UI or the scheduler during the block, on a free port of loopback.
 
-    It has a password of its own, because the database may hold secrets and any local user can connect.
+    It has a password of its own, because the database may hold secrets and any local user can connect. Until
+    `wait_until_ready` is called, it only loads Prefect.
     """
     environment = {"PREFECT_SERVER_UI_ENABLED": "false", _AUTH: f"shardmill:{secrets.token_urlsafe()}"}
     return _serving(socket.create_server(("127.0.0.1", 0)), "temporary", log, environment)
@@ -85,6 +97,7 @@ def lasting_server(host: str, port: int) -> Iterator[Server]:
         url = url_of(listener)
         write_json(_file("json"), {"version": _ADDRESS_VERSION, "url": url})
         with _serving(listener, "lasting", log, _ui_environment(url)) as server:
+            server.wait_until_ready()
             yield server
 
 
@@ -152,17 +165,12 @@ def _listener(host: str, port: int) -> socket.socket:
 
 @contextmanager
 def _serving(bound: socket.socket, kind: str, log: IO[str], variables: dict[str, str]) -> Iterator[Server]:
-    """Hand the socket to a server of this kind in a child process, and yield the server once it answers."""
+    """Hand the socket to a server of this kind in a child process, which lasts for the block."""
     url = url_of(bound)
     # After this only the child listens, so a request waits for the server, or fails if that dies.
     with bound:
         child = Child(f"{__package__}.server_main", bound.fileno(), log, _RECORD_AT_ONCE | variables, [kind])
     try:
-        health = httpx.get(f"{url}/api/health", timeout=_START_SECONDS, trust_env=False, verify=False)
-        health.raise_for_status()
-    except httpx.HTTPError as error:
-        raise ShardmillError(f"Prefect's server did not start ({error}). See {log.name}.") from error
-    else:
-        yield Server(url, variables.get(_AUTH), child)
+        yield Server(url, variables.get(_AUTH), child, log)
     finally:
         child.end(grace_seconds=3)

@@ -1,6 +1,7 @@
 """The `shardmill` command."""
 
 import argparse
+import gc
 import json
 import logging
 import os
@@ -20,6 +21,7 @@ from ..automation import entry
 from ..plan.summary import RunSummary
 from ..run.display import Display
 from ..run.status import status
+from ..workers.processes import collect_seldom
 from ..workers.threads import interruptibly, is_work_left_behind
 from . import prediction, rollback, upkeep
 
@@ -89,10 +91,10 @@ def _parser() -> argparse.ArgumentParser:
 
     command(_verify)
 
-    gc = command(_gc)
-    gc.add_argument("--dry-run", action="store_true", help="only say how much would be freed")
+    clean = command(_gc)
+    clean.add_argument("--dry-run", action="store_true", help="only say how much would be freed")
     keep_help = "keep the last N runs of a spec (default: %(default)s)"
-    gc.add_argument("--keep", type=int, default=3, metavar="N", help=keep_help)
+    clean.add_argument("--keep", type=int, default=3, metavar="N", help=keep_help)
 
     predict = command(_predict)
     data_help = "a file, folder or quoted glob, or a source in YAML: '{path: …}'"
@@ -237,7 +239,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command that the arguments name, or else the program's own, and return its exit status."""
     if arguments is not None:
         return _exit_status(arguments)
+    collect_seldom()
     code = _exit_status(sys.argv[1:])
+    gc.freeze()  # or the interpreter would search all the libraries' objects for garbage as it exits
     if is_work_left_behind():
         # An ordinary exit waits for the libraries' thread pools, in which that work may be blocked.
         sys.stdout.flush()

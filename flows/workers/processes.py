@@ -1,16 +1,36 @@
 """Start child processes that each lead their own process group, and that never outlive their parent."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import IO
 
 # Several libraries call home unless told not to.
 QUIET_ENVIRONMENT = {"DO_NOT_TRACK": "1", "PREFECT_SERVER_ANALYTICS_ENABLED": "false"}
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """Collect no garbage during the block, and afterwards pass over all that it has made.
+
+    Large imports make millions of objects and no garbage. Use this only in a process that is Shardmill's own.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def collect_seldom() -> None:
+    """Collect garbage far less often than by default, in a process that is Shardmill's own."""
+    gc.set_threshold(50_000, 20, 20)
 
 
 def keep_libraries_quiet() -> None:
@@ -32,6 +52,7 @@ class Child:
     def __init__(
         self, module: str, fd: int, log: IO[str], environment: Mapping[str, str], arguments: Sequence[str]
     ) -> None:
+        self._is_ended = False
         self.process = subprocess.Popen(
             # -P keeps the working folder off the import path, where a user's files could shadow a library.
             [sys.executable, "-P", "-u", "-m", module, str(fd), *arguments],
@@ -48,6 +69,8 @@ class Child:
 
         With `grace_seconds`, the child is first asked to stop, and has that long to do so.
         """
+        if self._is_ended:  # its number may be another process's by now
+            return self.process.returncode
         if grace_seconds:
             self.process.terminate()
             with contextlib.suppress(subprocess.TimeoutExpired):
@@ -55,6 +78,7 @@ class Child:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.communicate()  # closes its standard input, and waits
+        self._is_ended = True
         return self.process.returncode
 
 

@@ -41,7 +41,8 @@ class Needs:
 # A module has its own entry's needs, or else its package's, or else none.
 NEEDS = {
     # Beam workers leave the GPU alone, and take their parallelism from Beam.
-    BEAM: Needs({"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"}),
+    # tf.Transform asks for the legacy Keras, but only after TensorFlow has spent seconds importing the other.
+    BEAM: Needs({"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1", "TF_USE_LEGACY_KERAS": "1"}),
     "_trainer.train_stage": Needs(follows_train_backend=True),
 }
 

@@ -5,7 +5,6 @@ that arrives on the pipe, and answers with progress events and then with an erro
 and the user's code log or print is sent as events too, so that it shows in Prefect.
 """
 
-import gc
 import importlib
 import logging
 import os
@@ -17,7 +16,7 @@ from typing import Any, TextIO
 from shardmill import progress
 from shardmill.errors import ShardmillError, explain
 
-from .processes import die_with_parent
+from .processes import collect_seldom, die_with_parent, importing
 from .worker import call_by_name
 
 _MOST_LINES = 1000  # of one call, so that a print in a loop cannot flood Prefect's database
@@ -35,13 +34,10 @@ def main() -> None:
             connection.send(message)
 
     progress.listen(send)
-    # Imports make millions of objects and no garbage, so collecting during them is wasted time.
-    gc.disable()
-    for module in sys.argv[2:]:
-        importlib.import_module(f"shardmill.{module}")
-    gc.freeze()
-    gc.enable()
-    gc.set_threshold(50_000, 20, 20)
+    with importing():
+        for module in sys.argv[2:]:
+            importlib.import_module(f"shardmill.{module}")
+    collect_seldom()
     forwarder = _Forwarder()
     logging.getLogger().addHandler(forwarder)
     sys.stdout = _Tee(sys.stdout, forwarder)

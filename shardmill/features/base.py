@@ -1,7 +1,7 @@
 """`FeatureType`, which every type of model input implements, and `ListType`, which makes its list form."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -94,6 +94,17 @@ class FeatureType(ABC, Generic[Options]):
         Import TensorFlow inside this method, because most commands do without it. `lookup` stands in for the
         vocabulary, and is None if there is none.
         """
+
+    def shared_form(self, fit: FittedFeature) -> Hashable | None:
+        """Return what features must have in common for `graph_of_many`, or None if this one cannot join any.
+
+        Only a wide table needs this, where the operations of each column would take minutes to trace.
+        """
+        return None
+
+    def graph_of_many(self, raw: Tensor, fits: Sequence[FittedFeature], lookup: Lookup | None) -> Tensor:
+        """Do `graph` for features of one `shared_form`, of which each is a row of `raw` and of the result."""
+        return self.graph(raw, fits[0], lookup)[0]
 
 
 class ListType(FeatureType):

@@ -1,12 +1,13 @@
 """The `category` and `category_list` feature types."""
 
+from collections.abc import Hashable
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.arrays import flags
+from shardmill.arrays import is_empty
 from shardmill.dataset.columns import Column, narrowest
 from shardmill.features.base import FeatureType, ListType, Lookup, Merged, Tensor, warn_of_no_values
 from shardmill.features.fitted import FIRST_TOKEN_ID, MISSING_ID, UNSEEN_ID, FittedFeature, write_vocabulary
@@ -57,6 +58,9 @@ class CategoryType(FeatureType[Counted]):
             ids = tf.where(positions < 0, ids, positions + FIRST_TOKEN_ID)
         return [tf.where(tf.equal(raw, ""), np.int64(MISSING_ID), ids)]
 
+    def shared_form(self, fit: FittedFeature) -> Hashable | None:
+        return fit.merges_spellings if fit.vocabulary_size and not fit.hash_buckets else None
+
 
 class CategoryListType(ListType):
     """A list of tokens, which all share one vocabulary."""
@@ -86,7 +90,7 @@ def token_ids(tokens: pa.DictionaryArray, vocabulary: pa.Array | None, fit: Fitt
     if fit.hash_buckets:
         unseen = ids == UNSEEN_ID
         ids[unseen] = _bucket_ids(entries.filter(unseen).to_numpy(zero_copy_only=False), fit).numpy()
-    ids[flags(pc.equal(pc.binary_length(entries), 0))] = MISSING_ID
+    ids[is_empty(entries)] = MISSING_ID
     return ids.take(tokens.indices.to_numpy())
 
 

@@ -1,6 +1,7 @@
 """The `number` and `number_list` feature types."""
 
 import math
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import progress
-from shardmill.arrays import floats, lengths_of, pad
+from shardmill.arrays import floats, lengths_of, once_per_count, pad
 from shardmill.dataset.columns import Column
 from shardmill.features.base import FeatureType, ListType, Lookup, Merged, Tensor, warn_of_no_values
 from shardmill.features.fitted import FittedFeature
@@ -41,10 +42,19 @@ class NumberType(FeatureType[Scaled]):
         return [Column.plain(name, "number", "float32")]
 
     def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
-        return [scaled(floats(cells), fit)]
+        return [once_per_count(lambda values: scaled(values, fit), floats(cells))]
 
     def graph(self, raw: Tensor, fit: FittedFeature, lookup: Lookup | None) -> list[Tensor]:
         return [scaled_in_graph(raw, fit)]
+
+    def shared_form(self, fit: FittedFeature) -> Hashable | None:
+        return fit.log if fit.origin_and_unit and fit.own != _DRAWN_IN else None
+
+    def graph_of_many(self, raw: Tensor, fits: Sequence[FittedFeature], lookup: Lookup | None) -> Tensor:
+        means, origins, units = np.array([(fit.mean, *(fit.origin_and_unit or ())) for fit in fits]).T[
+            ..., None
+        ]
+        return _finite_in_graph((_filled_in_graph(raw, fits[0].log, means) - origins) / units)
 
 
 class NumberListType(ListType):
@@ -174,9 +184,7 @@ def scaled_in_graph(values: Tensor, fit: FittedFeature) -> Tensor:
     """Do in TensorFlow what `scaled` does."""
     import tensorflow as tf
 
-    if fit.log:
-        values = _signed_log_in_graph(values)
-    values = tf.where(tf.math.is_nan(values), np.float64(fit.mean), values)
+    values = _filled_in_graph(values, fit.log, np.float64(fit.mean))
     if line := fit.origin_and_unit:
         values = (values - np.float64(line[0])) / np.float64(line[1])
         if fit.own == _DRAWN_IN:
@@ -186,6 +194,19 @@ def scaled_in_graph(values: Tensor, fit: FittedFeature) -> Tensor:
         values = _ranks_in_graph(values, fit.boundaries)
     else:
         values = tf.sigmoid(values)
+    return _finite_in_graph(values)
+
+
+def _filled_in_graph(values: Tensor, log: bool, mean: np.float64 | np.ndarray) -> Tensor:
+    import tensorflow as tf
+
+    values = _signed_log_in_graph(values) if log else values
+    return tf.where(tf.math.is_nan(values), mean, values)
+
+
+def _finite_in_graph(values: Tensor) -> Tensor:
+    import tensorflow as tf
+
     return tf.cast(tf.clip_by_value(values, np.float64(-_LARGEST), np.float64(_LARGEST)), tf.float32)
 
 

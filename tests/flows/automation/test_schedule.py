@@ -18,8 +18,10 @@ import httpx
 import psutil
 import pyarrow.csv
 import pytest
+from selenium.common import TimeoutException
 from selenium.webdriver.common.by import By
 from selenium.webdriver.common.keys import Keys
+from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.support import waiting
 from tests.support.browser import chromium
@@ -357,6 +359,13 @@ def last_shown(driver, path):
     )[-1]
 
 
+def is_submitted(driver):
+    """Press Submit, and tell whether the form was left. The older UI now and then ignores a press."""
+    last_shown(driver, "//button[@type='submit']").click()
+    with contextlib.suppress(TimeoutException):
+        return WebDriverWait(driver, 20).until(lambda _: not driver.current_url.endswith("/run"))
+
+
 @pytest.mark.browser
 @pytest.mark.parametrize(
     ("version", "prefix", "clicks_to_cancel"),
@@ -383,8 +392,8 @@ def test_a_custom_run_is_named_set_and_cancelled_in_the_browser(site, version, p
         name_field = last_shown(driver, "//form//input[@name='name' or @type='text']")
         name_field.send_keys(Keys.CONTROL, "a", Keys.NULL, name)
         last_shown(driver, "//form//textarea").send_keys(endless)
-        last_shown(driver, "//button[@type='submit']").click()
-        (run,) = wait_for(lambda: site.api.runs("RUNNING"))
+        wait_for(lambda: is_submitted(driver), seconds=90)
+        (run,) = wait_for(lambda: site.api.runs("RUNNING"), seconds=90)
         wait_for(lambda: "shop-training" in site.api.artifacts(run))  # without `set`, it would be cached
         open_page(driver, f"{site.api.url}{prefix}/runs/flow-run/{run['id']}", name, "Running")
         for path in clicks_to_cancel:
@@ -420,7 +429,7 @@ def test_the_server_keeps_only_the_last_reports(site):
 import sys
 from shardmill._flows.automation import report_links
 report_links.KEPT_REPORTS = 2
-print(*(report_links.share_report(sys.argv[1]) for _ in range(3)))
+print(*(report_links.share_report(open(sys.argv[1], "rb").read()) for _ in range(3)))
 """
     report = max(site.folder.glob(".shardmill/specs/shop/reports/*.html"))
     client = site.plain | {"PREFECT_API_URL": f"{site.api.url}/api", "PREFECT_API_AUTH_STRING": AUTH}
