@@ -64,7 +64,7 @@ def _fit(spec: Spec, slot: Slot, ingested: Sequence[Artifact], kept: Forms, form
     folder, stored = slot.folder, spec.dataset.float_dtype
     fit = functools.partial(fit_features, partials=partials, folder=folder, forms=forms, float_dtype=stored)
     work = functools.partial(_fit_group, fit, Store(spec).scratch, 0.5 / count)
-    fits = ChainMap(*map_in_beam(spec, "Merge", work, groups))
+    fits = ChainMap(*map_in_beam(spec, "Merge", work, groups, may_fork=True))
     features = {name: fits[name] for name in names}
     for name, encoder in _keep_encoders(spec, slot).items():
         features[name] = features[name].model_copy(update={"encoder": encoder})

@@ -85,8 +85,9 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
         for task, size in zip(tasks, sizes, strict=True)
     ]
     shared = [each for task in tasks for each in (task.source, task.reading)]
+    has_images = any(each.type == "image" for each in spec.features.values())
     try:
-        run_in_beam(spec, {"Cut": _plan_pieces, "Read": _ingest_piece}, wholes, shared)
+        run_in_beam(spec, {"Cut": _plan_pieces, "Read": _ingest_piece}, wholes, shared, not has_images)
     finally:
         if on_cluster:
             for_each(root, lambda task: task.partition.check_unchanged(), tasks)

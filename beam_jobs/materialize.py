@@ -51,12 +51,15 @@ class _Shard:
 
 def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]) -> None:
     """Write the shards of all the tasks' partitions in one Beam job, and commit each task's slot."""
-    columns = stored_columns(Fitted.load(analyzed.folder).columns, spec.dataset.float_dtype)
+    columns = stored_columns((fitted := Fitted.load(analyzed.folder)).columns, spec.dataset.float_dtype)
     plans = [list(_plan(task, spec.dataset, columns)) for task in tasks]
     shards = [shard for plan in plans for shard in plan]
     all_rows = sum(shard.rows for shard in shards)
     work = functools.partial(_write, analyzed.folder, analyzed.digest, spec.dataset, all_rows)
-    results = iter(map_in_beam(spec, "WriteShards", work, shards))
+    needs_tensorflow = fitted.user or any(
+        fit.hash_buckets or fit.type == "image" for fit in fitted.features.values()
+    )
+    results = iter(map_in_beam(spec, "WriteShards", work, shards, may_fork=not needs_tensorflow))
     for task, plan in zip(tasks, plans, strict=True):
         written = list(itertools.islice(results, len(plan)))
         files = {name: entry for _, described in written for name, entry in described.items()}

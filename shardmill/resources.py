@@ -20,14 +20,19 @@ _WORKER_BYTES = 384 * MIB  # more for each piece that is being worked on
 _MEMORY_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+def core_count() -> int:
+    """Return how many cores this process may use, which a container's quota may lower."""
+    from joblib import cpu_count  # slow to import, and absent from a JAX install
+
+    return cpu_count()
+
+
 def beam_worker_count(spec: Spec) -> int:
     """Return how many of Beam's workers to run on this machine: as many as are wanted and fit in memory.
 
     With a cluster, `runner.workers` counts the cluster's workers, so this machine wants one for each core.
     """
-    from joblib import cpu_count  # heeds a container's quota; slow to import, and absent from a JAX install
-
-    wanted = cpu_count() if spec.runner.workers == "auto" or spec.runner.is_cluster else spec.runner.workers
+    wanted = core_count() if spec.runner.workers == "auto" or spec.runner.is_cluster else spec.runner.workers
     memory = _usable_memory() if spec.memory == "auto" else spec.memory
     return max(1, min(wanted, (memory - _RESIDENT_BYTES) // _WORKER_BYTES))
 

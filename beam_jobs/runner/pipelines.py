@@ -27,6 +27,7 @@ from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import StorePath, for_each, remove
 from shardmill.store.artifacts import Store
 
+from .forks import in_any_process
 from .shipping import shipped
 from .worker_reports import FAILURES, Parcel, load, run_on_cluster, run_on_driver, save
 
@@ -155,7 +156,7 @@ def local_job(spec: Spec, workers: int | None = None) -> Iterator[Job]:
 
     `workers` replaces the spec's number of threads. A task's error is raised as it is, not as Beam wraps it.
     """
-    # This mode runs on threads and opens no socket. Arrow and TensorFlow release the GIL.
+    # This mode runs on threads and opens no socket.
     settings = {"direct_running_mode": "in_memory", "save_main_session": False}
     options = PipelineOptions([], direct_num_workers=workers or beam_worker_count(spec), **settings)
     progress.emit(progress.Advance(0, 0.0))  # rates count from here, not from the imports before
@@ -188,12 +189,17 @@ def runner_job(spec: Spec, local_workers: int | None = None) -> Iterator[Job]:
 
 
 def run_in_beam(
-    spec: Spec, steps: Mapping[str, Step], tasks: Sequence[Any], shared: Iterable[Any] = ()
+    spec: Spec,
+    steps: Mapping[str, Step],
+    tasks: Sequence[Any],
+    shared: Iterable[Any] = (),
+    may_fork: bool = False,
 ) -> None:
     """Pass the tasks through the named steps, on the spec's runner.
 
     A step may run twice on a task, even at the same time. Tasks must be small, apart from the `shared`
-    objects in them, which each worker gets once.
+    objects in them, which each worker gets once. On this machine, `may_fork` lets other processes do some of
+    the tasks. It is for work without TensorFlow, of which each would need its own copy.
     """
     packer = Packer(shared)
     with runner_job(spec) as job:
@@ -201,7 +207,9 @@ def run_in_beam(
         for position, (name, work) in enumerate(steps.items()):
             if position:
                 parcels |= f"SpreadFor{name}" >> _Spread()
-            step = job.step(functools.partial(_on_parcel, work, packer))
+            on_parcel = functools.partial(_on_parcel, work, packer)
+            is_forked = may_fork and not job.on_cluster
+            step = job.step(functools.partial(in_any_process, on_parcel) if is_forked else on_parcel)
             parcels |= name >> step.with_output_types(Parcel)
 
 
@@ -211,15 +219,18 @@ def _on_parcel(work: Step, packer: Packer, parcel: Parcel) -> list[Parcel]:
     return [(f"{name}-{number}", packer.pack(each)) for number, each in enumerate(work(packer.unpack(task)))]
 
 
-def map_in_beam(spec: Spec, name: str, work: Callable[[Any], Any], tasks: Sequence[Any]) -> list[Any]:
+def map_in_beam(
+    spec: Spec, name: str, work: Callable[[Any], Any], tasks: Sequence[Any], may_fork: bool = False
+) -> list[Any]:
     """Return `work(task)` for each task, in order, computed on the spec's runner.
 
-    Tasks and results must be small. With no tasks, no job is started.
+    Tasks and results must be small. With no tasks, no job is started. `run_in_beam` explains `may_fork`.
     """
     if not tasks:
         return []
     with shared_folder(spec) as results:
-        run_in_beam(spec, {name: functools.partial(_keep_result, work, results)}, list(enumerate(tasks)))
+        steps = {name: functools.partial(_keep_result, work, results)}
+        run_in_beam(spec, steps, list(enumerate(tasks)), may_fork=may_fork)
         return for_each(results, lambda number: load(results / str(number)), range(len(tasks)))
 
 

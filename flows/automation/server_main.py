@@ -21,6 +21,7 @@ def main() -> None:
 
         from .report_links import add_report_routes
 
+        _spare_repeated_work()
         app = create_app(ephemeral=sys.argv[2] == "temporary")
         add_report_routes(app)
     collect_seldom()
@@ -29,6 +30,27 @@ def main() -> None:
     select.select([listener], [], [])
     # Once it has shut down, uvicorn raises the signal again. That spares the interpreter's slow exit.
     uvicorn.Server(config).run([listener])
+
+
+def _spare_repeated_work() -> None:
+    """Take a second off the server's start. Neither change alters what it does."""
+    from cachetools import LRUCache, cached
+    from cachetools.keys import hashkey
+    from prefect.server import api
+    from prefect.settings import Settings
+
+    # Starting spells the same settings out eight times. Each result holds its settings, so no id is reused.
+    spell = Settings.to_environment_variables
+
+    @cached(LRUCache(8), lambda settings, *flags, **named: hashkey(id(settings), *flags, **named))
+    def spelt(settings: Settings, *flags: bool, **named: bool) -> tuple[dict[str, str], Settings]:
+        return spell(settings, *flags, **named), settings
+
+    Settings.to_environment_variables = lambda *given, **named: dict(spelt(*given, **named)[0])  # type: ignore[method-assign]
+    # FastAPI builds all the routes that it passes on its way to the one that a request wants.
+    used = (api.csrf_token, api.admin, api.flows, api.flow_runs, api.logs, api.artifacts, api.events)
+    first = [each.router for each in used]
+    api.server.API_ROUTERS = (*first, *(each for each in api.server.API_ROUTERS if each not in first))  # type: ignore[assignment]
 
 
 if __name__ == "__main__":

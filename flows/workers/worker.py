@@ -36,15 +36,23 @@ class Needs:
 
     variables: Mapping[str, str] = field(default_factory=dict)
     follows_train_backend: bool = False  # if not, Keras runs on TensorFlow, which exports and serves models
+    preparation: str = ""  # a "module:function" to call once the first module is imported
 
 
 # A module has its own entry's needs, or else its package's, or else none.
 NEEDS = {
     # Beam workers leave the GPU alone, and take their parallelism from Beam.
     # tf.Transform asks for the legacy Keras, but only after TensorFlow has spent seconds importing the other.
-    BEAM: Needs({"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1", "TF_USE_LEGACY_KERAS": "1"}),
+    BEAM: Needs(
+        {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1", "TF_USE_LEGACY_KERAS": "1"},
+        preparation=f"{BEAM}.runner.forks:start_forks",
+    ),
     "_trainer.train_stage": Needs(follows_train_backend=True),
 }
+
+
+def _needs_of(module: str) -> Needs:
+    return NEEDS.get(module) or NEEDS.get(module.partition(".")[0], Needs())
 
 
 def tuning_variables() -> dict[str, str]:
@@ -54,7 +62,7 @@ def tuning_variables() -> dict[str, str]:
 
 def environment_for(module: str, train: TrainSpec) -> dict[str, str]:
     """Return the variables that a child needs in order to run this module. The user cannot override them."""
-    needs = NEEDS.get(module) or NEEDS.get(module.partition(".")[0], Needs())
+    needs = _needs_of(module)
     backend = train.backend if needs.follows_train_backend else "tensorflow"
     if backend == "jax" and not importlib.util.find_spec("jax"):
         raise SpecError("train.backend: jax is not installed. Install Shardmill with its `jax` extra.")
@@ -86,8 +94,9 @@ class Worker:
         self.stop()
         self._connection, theirs = multiprocessing.Pipe()
         variables = tuning_variables() | environment
+        arguments = [_needs_of(modules[0]).preparation, *modules]
         with theirs:
-            self._child = Child(f"{__package__}.worker_main", theirs.fileno(), self.log, variables, modules)
+            self._child = Child(f"{__package__}.worker_main", theirs.fileno(), self.log, variables, arguments)
         self._environment = environment
 
     def stop(self) -> int | None:

@@ -1,8 +1,8 @@
 """The main program of a `Worker`'s child process.
 
-Its arguments are the number of the pipe to the parent, and the modules to import at once. It makes each call
-that arrives on the pipe, and answers with progress events and then with an error or None. What Shardmill's
-and the user's code log or print is sent as events too, so that it shows in Prefect.
+Its arguments are the number of the pipe to the parent, its `Needs.preparation`, and the modules to import at
+once. It makes each call that arrives on the pipe, and answers with progress events and then with an error or
+None. What Shardmill's and the user's code log or print is sent as events too, so that it shows in Prefect.
 """
 
 import importlib
@@ -34,10 +34,12 @@ def main() -> None:
             connection.send(message)
 
     progress.listen(send)
-    with importing():
-        for module in sys.argv[2:]:
-            importlib.import_module(f"shardmill.{module}")
+    preparation, first, *others = sys.argv[2:]
     collect_seldom()
+    _load([first])
+    if preparation:
+        call_by_name(preparation)
+    _load(others)
     forwarder = _Forwarder()
     logging.getLogger().addHandler(forwarder)
     sys.stdout = _Tee(sys.stdout, forwarder)
@@ -51,6 +53,12 @@ def main() -> None:
             send(explain(error))
         else:
             send(None)
+
+
+def _load(modules: list[str]) -> None:
+    with importing():
+        for module in modules:
+            importlib.import_module(f"shardmill.{module}")
 
 
 class _Forwarder(logging.Handler):
