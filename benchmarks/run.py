@@ -1,6 +1,6 @@
 """Usage: python run.py [SECTION...]
 
-Speed and memory:  training, peers, polars[:parquet|:csv], start, awkward, input_fn, predict[:MODEL],
+Speed and memory:  training, peers, polars[:parquet|:csv], start, awkward, input_fn, predict[:MODEL[,ROWS]],
                    scale[:COPIES], memory, shapes, readers, lookups[:ROWS], serving
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
                    clicks-memory[:ROWS], flights, tuning[:TABLE,...], importance[:TABLE,...]
@@ -15,6 +15,7 @@ import sys
 import lookups
 import memory
 import peers
+import predicting
 import quality
 import quality_adult
 import quality_clicks
@@ -35,6 +36,7 @@ SECTIONS = {
     "start": speed.start_rows,
     "awkward": speed.awkward_rows,
     "input_fn": speed.reader_rows,
+    "predict": predicting.rows,
     "scale": speed.scale_rows,
     "memory": memory.rows,
     "shapes": shapes.rows,

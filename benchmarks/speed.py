@@ -108,9 +108,9 @@ def awkward_rows() -> Iterator[Row]:
 
 
 def reader_rows() -> Iterator[Row]:
-    """Yield the rate of a shuffled `input_fn` over the release's, on the same shards of 5M rows."""
+    """Yield the rate of a shuffled `input_fn` over the release's, on the same shards of 20M rows."""
     spec = _log(20 * _MILLION) / "parquet.yaml"
-    dataset = run_cold(spec, "--set", "sources.0.path=part-00[01]?.parquet", keep=True)[1]["dataset"]
+    dataset = run_cold(spec, keep=True)[1]["dataset"]
     ours, theirs = _in_turns(
         lambda install: run_script("read_rates.py", dataset, settings=install.variables)["input_fn"]
     )

@@ -46,6 +46,18 @@ class BlocksLayout:
             packed[group.name] = flat.reshape(group.shape(rows))
         return packed
 
+    def spans(self, rows: int) -> list[slice] | None:
+        """Return where each group's array lies in a block of so many rows, or None if that varies."""
+        if any(group.first.is_string for group in self.groups):
+            return None
+        block, sizes, ends = example_class()(), [], []
+        for group in self.groups:
+            sizes.append(math.prod(group.shape(rows)) * group.stored.itemsize)
+            block.features.feature.add(key=group.name).value.bytes_list.value.append(bytes(sizes[-1]))
+            ends.append(block.features.ByteSize())  # an array is the last thing in its entry
+        before = HEADER_BYTES + block.ByteSize() - ends[-1]
+        return [slice(before + end - size, before + end) for size, end in zip(sizes, ends, strict=True)]
+
 
 class RowsLayout:
     """Stores each row as one Example, as tf.Transform's own coder does. It has `BlocksLayout`'s methods."""
@@ -86,6 +98,9 @@ class RowsLayout:
                 values = np.frombuffer(b"".join(values), "<f8")
             arrays[column.name] = values.reshape(rows, *column.shape)
         return pack(self.groups, arrays)
+
+    def spans(self, rows: int) -> None:
+        return None
 
 
 def _as_lists(column: Column, arrays: dict[str, np.ndarray]) -> pa.Array:

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from shardmill.dataset.columns import Packed, join, row_count
 from shardmill.dataset.fetching import Block, Fetcher
-from shardmill.dataset.layouts import make_layout
+from shardmill.dataset.layouts import Layout, make_layout
 from shardmill.dataset.order import EpochOrder, Window
 from shardmill.dataset.shards import Manifest, read_indexes
 from shardmill.errors import ShardmillError
@@ -117,6 +117,51 @@ class _Lane:
             yield {name: array[:, :taken] for name, array in rows.items()}
 
 
+class _HeldBlocks:
+    """Holds blocks that have `sizes` rows, with each group's arrays one after another as they are stored.
+
+    Every block has the room of the longest, so most need only be copied in, without being parsed.
+    """
+
+    def __init__(self, layout: Layout, sizes: np.ndarray) -> None:
+        self._layout, self._sizes, self._longest = layout, sizes, int(sizes.max())
+        self._is_longest = (sizes == self._longest).tolist()
+        self._arrays = {
+            group.name: _pooled_empty((len(sizes), *group.shape(self._longest)), group.stored)
+            for group in layout.groups
+        }
+        spans = layout.spans(self._longest) or ()
+        self._copies = [
+            (each.reshape(-1).view(np.uint8).data, span, span.stop - span.start)
+            for each, span in zip(self._arrays.values(), spans, strict=False)
+        ]
+
+    def put(self, position: int, content: bytes) -> None:
+        """Take in the block at a position, whose checksum has been verified."""
+        if self._copies and self._is_longest[position]:
+            source = memoryview(content)
+            for target, span, size in self._copies:
+                target[position * size : (position + 1) * size] = source[span]
+            return
+        rows = int(self._sizes[position])
+        for name, array in self._layout.decode(content, rows).items():
+            self._arrays[name][position, :, :rows] = array
+
+    def take(self, rows: np.ndarray) -> Packed:
+        """Return a copy of the rows at the given positions, counted through all the blocks."""
+        sizes, taken = self._sizes, {}
+        blocks = np.repeat(np.arange(len(sizes)), sizes).take(rows)
+        within = rows - (sizes.cumsum() - sizes).take(blocks)
+        for group in self._layout.groups:
+            array = self._arrays[group.name]
+            values = array.reshape(math.prod(array.shape[:3]), *group.first.shape)
+            places = blocks * (len(group.members) * self._longest) + within
+            taken[group.name] = _pooled_empty(group.shape(len(rows)), group.stored)
+            for member, column in enumerate(taken[group.name]):
+                values[member * self._longest :].take(places, axis=0, out=column, mode="clip")
+        return taken
+
+
 class SplitStream:
     """Reads one split of a dataset as a `Request` asks.
 
@@ -194,16 +239,13 @@ class SplitStream:
     def _load(self, window: Window) -> Packed:
         """Fetch and decode a window's blocks, and return its rows in their order."""
         entries, shards = self._index[window.blocks], self._shard_of[window.blocks]
-        edges = np.append(0, np.cumsum(entries["rows"], dtype=np.int64)).tolist()
-        groups = self._layout.groups
-        packed = {group.name: _pooled_empty(group.shape(edges[-1]), group.stored) for group in groups}
+        sizes = entries["rows"].astype(np.intp)
+        held = _HeldBlocks(self._layout, sizes)
         places = (each.tolist() for each in (shards, entries["offset"], entries["bytes"], entries["xxh3_64"]))
         for block, content in self._fetcher.fetch(sorted(map(Block, *places, itertools.count()))):
-            start, end = edges[block.position], edges[block.position + 1]
-            for name, array in self._layout.decode(content, end - start).items():
-                packed[name][:, start:end] = array
+            held.put(block.position, content)
         # Shuffling the whole window at once draws each column into the processor's cache only once.
-        return _take(packed, window.rows)
+        return held.take(window.rows)
 
 
 def _take(packed: Packed, rows: np.ndarray) -> Packed:

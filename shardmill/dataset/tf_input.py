@@ -4,9 +4,10 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from shardmill.dataset.columns import Column, Group
+from shardmill.dataset.columns import Column, Group, row_count
 from shardmill.dataset.reader import Dataset
 from shardmill.dataset.stream import Request, pooled_copy
 
@@ -65,7 +66,13 @@ def read_tensors(
     def runs() -> Iterator[tuple[Any, ...]]:
         try:
             for run in stream.runs():
-                yield run.steps, *(pooled_copy(run.packed[group.name]) for group in groups)
+                whole, rest = divmod(row_count(run.packed), size)
+                for steps, start, rows in ((whole, 0, size), (run.steps - whole, whole * size, rest)):
+                    if steps:
+                        parts = (
+                            (each, run.packed[each.name][:, start : start + steps * rows]) for each in groups
+                        )
+                        yield steps, *(_by_batch(group, part, steps, rows) for group, part in parts)
         except Exception as fault:
             if on_fault:
                 on_fault(fault)
@@ -77,7 +84,7 @@ def read_tensors(
         def batch(step: tf.Tensor) -> Any:
             tensors: dict[str, tf.Tensor] = {}
             for group, array in zip(groups, arrays, strict=True):
-                part = tf.cast(array[:, step * size : (step + 1) * size], tensor_dtype(group.first))
+                part = tf.cast(array[step], tensor_dtype(group.first))
                 tensors.update(zip(group.names, tf.unstack(part), strict=True))
             features = {name: tensors[name] for name in wanted}
             targets = tuple(features.pop(name) for name in ("label", "weight") if name in features)
@@ -98,10 +105,19 @@ def read_tensors(
     return batches.apply(tf.data.experimental.assert_cardinality(length)).prefetch(4).with_options(options)
 
 
+def _by_batch(group: Group, array: np.ndarray, steps: int, rows: int) -> np.ndarray:
+    """Copy a group's rows so that each batch lies together, and TensorFlow can cut it out without a copy."""
+    batches = array.reshape(len(array), steps, rows, *group.first.shape).swapaxes(0, 1)
+    return pooled_copy(batches, _handed_dtype(group.first).as_numpy_dtype)
+
+
 def _packed_spec(group: Group) -> tf.TensorSpec:
-    """Describe a group's array in a run, which may have any number of rows."""
-    dtype = tf.string if group.first.is_string else group.first.stored
-    return tf.TensorSpec((len(group.members), None, *group.first.shape), dtype)
+    """Describe what `_by_batch` gives."""
+    return tf.TensorSpec((None, len(group.members), None, *group.first.shape), _handed_dtype(group.first))
+
+
+def _handed_dtype(column: Column) -> tf.DType:
+    return tf.float16 if column.stored == "float16" else tensor_dtype(column)  # NumPy is slow to widen these
 
 
 def tensor_dtype(column: Column) -> tf.DType:

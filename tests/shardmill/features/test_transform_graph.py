@@ -1,5 +1,7 @@
 """Shards are written by `Encoder` and models are served by the saved graph, so the two must agree."""
 
+import itertools
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -123,6 +125,39 @@ def test_the_encoder_equals_the_saved_graph(every_feature, rows):
         assert (
             column.ids is None or 0 <= encoded[column.name].min() <= encoded[column.name].max() < column.ids
         )
+
+
+def test_many_like_features_share_operations_and_keep_their_own_statistics(tmp_path):
+    scalings = [
+        (column, scale) for column in ("spread", "repeats", "big") for scale in ("z_score", "min_max")
+    ]
+    features = {
+        f"n{n}": {"type": "number", "column": column, "scale": scale, "log": log}
+        for n, (log, (column, scale)) in enumerate(itertools.product([False, True], scalings * 11))
+    }
+    features |= {f"c{n}": {"type": "category", "column": "token", "top_k": 1 + n % 5} for n in range(64)}
+    _, encoder, graph = both_forms(tmp_path, features=features | {"hashed": FEATURES["token_both"]})
+    random = np.random.default_rng(0)
+    inputs = {
+        name: as_inputs(random.choice(KNOWN_NUMBERS, 9).tolist(), False, False)
+        if name[0] == "n"
+        else as_inputs([[*TOKENS, b"new"][n] for n in random.permutation(9)], True, False)
+        for name in [*features, "hashed"]
+    }
+    assert_same(encoder, graph, inputs)
+    kinds = [each.type for each in graph.transform_fn.graph.get_operations()]
+    assert (kinds.count("LookupTableFindV2"), kinds.count("IsNan")) == (2, 2)
+
+
+def test_tf_transform_gives_some_features_without_the_others(tmp_path):
+    import tensorflow_transform as tft
+
+    features = {name: FEATURES[name] for name in ("token_all", "token_top", "spread_none_False")}
+    both_forms(tmp_path, features=features, label={"column": "two", "task": "binary"})
+    output = tft.TFTransformOutput(str(next(tmp_path.glob(".shardmill/analyze/*/transform"))))
+    alone = output.transform_raw_features({"token_top": tf.constant([b"a", b" ", b""])})
+    assert {name: each.numpy().tolist() for name, each in alone.items()} == {"token_top": [2, 1, 0]}
+    assert output.vocabulary_by_name("token_top") == [b"a", b"\xff\x00"]
 
 
 def test_a_rounding_error_does_not_move_the_rank_of_a_common_value(tmp_path):
