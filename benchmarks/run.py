@@ -1,7 +1,7 @@
 """Usage: python run.py [SECTION...]
 
-Speed and memory:  training, peers, polars[:parquet|:csv], start, awkward, input_fn, predict[:MODEL[,ROWS]],
-                   scale[:COPIES], memory, shapes, readers, lookups[:ROWS], serving
+Speed and memory:  polars[:parquet|:csv], start, awkward, input_fn, predict[:MODEL[,ROWS]], scale[:COPIES],
+                   training, peers, cached, memory, shapes, readers, lookups[:ROWS], serving
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
                    clicks-memory[:ROWS], flights, tuning[:TABLE,...], importance[:TABLE,...]
 
@@ -12,6 +12,7 @@ SHARDMILL_BENCH_REUSE_PEERS=1. `adult` and `text` read their data from the folde
 
 import sys
 
+import cached
 import lookups
 import memory
 import peers
@@ -32,6 +33,7 @@ from bench import clicks, run_cold
 SECTIONS = {
     "training": training.rows,
     "peers": peers.rows,
+    "cached": cached.rows,
     "polars": speed.polars_rows,
     "start": speed.start_rows,
     "awkward": speed.awkward_rows,

@@ -22,6 +22,7 @@ class Note:
 
     text: str
     warning: bool = False
+    once: bool = False  # it is shown once in a job, although each of the job's processes may emit it
 
 
 @dataclass(frozen=True)

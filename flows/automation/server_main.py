@@ -5,9 +5,9 @@ server has no UI and no scheduler. Nothing touches the database until the first 
 may start a server before it knows whether it needs one.
 """
 
-import select
 import socket
 import sys
+from multiprocessing import connection
 
 from ..workers.processes import collect_seldom, die_with_parent, importing
 
@@ -27,8 +27,7 @@ def main() -> None:
     collect_seldom()
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1)
     listener = socket.socket(fileno=int(sys.argv[1]))
-    select.select([listener], [], [])
-    # Once it has shut down, uvicorn raises the signal again. That spares the interpreter's slow exit.
+    connection.wait([listener])
     uvicorn.Server(config).run([listener])
 
 

@@ -111,13 +111,16 @@ class Worker:
         """Call "module:function" in the child and wait for it. If the call fails, the child is stopped."""
         stop_if_abandoned()
         self.start([function.split(":")[0]])
-        child = self._child
+        child, told = self._child, set[progress.Note]()
         try:
             self._connection.send((function, arguments))
             while (message := self._receive()) is not None:
                 if isinstance(message, ShardmillError):
                     raise message
-                progress.emit(message)
+                if message not in told:
+                    progress.emit(message)
+                if isinstance(message, progress.Note) and message.once:
+                    told.add(message)
         except (EOFError, ConnectionError):
             raise _died(self.stop()) from None
         except BaseException:

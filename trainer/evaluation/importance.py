@@ -13,7 +13,7 @@ from ..base import Predictor
 Batch = Mapping[str, np.ndarray]
 
 # These fix the sample, so the result does not depend on the machine.
-_SCORED_ROWS = 30_000  # over all features and shuffles
+_SCORED_ROWS = 20_000  # over all features and shuffles
 _LEAST_ROWS, _MOST_ROWS, _MOST_BYTES, _MOST_SHUFFLES = 200, 10_000, 8 * 2**20, 5
 
 

@@ -204,7 +204,7 @@ def _warn_of_short_rows(path: str | None) -> None:
         f"{path}: many rows end early, and the cells that they leave off are read as empty. "
         "Add `pad_rows: true` to the source if that is right, or `pad_rows: false` to reject such rows."
     )
-    progress.emit(progress.Note(text, warning=True))
+    progress.emit(progress.Note(text, warning=True, once=True))
 
 
 def _split_cells(spans: QuotedSpans, layout: CsvLayout, positions: Sequence[int]) -> _CellsAndRagged:

@@ -7,6 +7,8 @@ import pytest
 from shardmill._flows.workers.worker import NEEDS, Worker, environment_for
 from shardmill.errors import SpecError
 from shardmill.spec.training import TrainSpec
+from tests.support.building import build
+from tests.support.waiting import listening
 
 
 @pytest.mark.parametrize("name", NEEDS)
@@ -21,7 +23,12 @@ def test_needs_are_those_of_a_module_that_exists(name):
         ("_trainer.evaluate_stage", {"KERAS_BACKEND": "tensorflow"}),
         (
             "_beam_jobs.ingest",
-            {"KERAS_BACKEND": "tensorflow", "CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1"},
+            {
+                "KERAS_BACKEND": "tensorflow",
+                "CUDA_VISIBLE_DEVICES": "",
+                "OPENBLAS_NUM_THREADS": "1",
+                "TF_USE_LEGACY_KERAS": "1",
+            },
         ),
     ],
 )
@@ -48,3 +55,15 @@ def test_a_child_makes_calls_and_its_error_is_raised_here(tmp_path):
         finally:
             left_running = worker.stop()
     assert (tmp_path / "made.json").is_file() and left_running is None
+
+
+def test_a_warning_about_a_source_is_shown_once_however_many_processes_read_it(tmp_path):
+    for number in range(8):
+        (tmp_path / f"{number}.csv").write_text("a,b,c\n" + f"{number},2,3\n" * 20 + f"{number},2\n" * 20)
+    spec = {"sources": {"path": "*.csv"}, "features": dict.fromkeys("abc", "number")}
+    with (tmp_path / "log").open("w") as log, listening() as notes:
+        try:
+            build(tmp_path, spec, "ingest", execute=(worker := Worker(log)))
+        finally:
+            worker.stop()
+    assert ["many rows end early" in each for each in notes] == [True]
