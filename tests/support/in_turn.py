@@ -5,7 +5,7 @@ from unittest import mock
 from shardmill._beam_jobs import ingest
 
 
-def each_in_turn(spec, steps, tasks, shared=()):
+def each_in_turn(spec, steps, tasks, shared=(), may_fork=False):
     """Stands in for `run_in_beam`."""
     for work in steps.values():
         tasks = [made for task in tasks for made in work(task)]

@@ -22,7 +22,7 @@ SPEC = {
 }
 
 
-def each_task_thrice(_, steps, tasks, shared=()):
+def each_task_thrice(_, steps, tasks, shared=(), may_fork=False):
     """Stands in for the engine at its worst: every task twice at once, and then once more."""
     packer = Packer(shared)
     with ThreadPoolExecutor(2) as pool:
