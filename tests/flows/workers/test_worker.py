@@ -59,7 +59,7 @@ def test_a_child_makes_calls_and_its_error_is_raised_here(tmp_path):
 
 def test_a_warning_about_a_source_is_shown_once_however_many_processes_read_it(tmp_path):
     for number in range(8):
-        (tmp_path / f"{number}.csv").write_text("a,b,c\n" + f"{number},2,3\n" * 20 + f"{number},2\n" * 20)
+        (tmp_path / f"{number}.csv").write_text("a,b,c\n" + f"{number},2\n{number},2,3\n" * 20)
     spec = {"sources": {"path": "*.csv"}, "features": dict.fromkeys("abc", "number")}
     with (tmp_path / "log").open("w") as log, listening() as notes:
         try:
