@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardmill.dataset.centred import CentredDataset
 from shardmill.dataset.reader import Dataset
-from shardmill.errors import DataError, ShardmillError, SpecError, suggest
+from shardmill.errors import DataError, ShardmillError, SpecError, TransientError, suggest
 from shardmill.features.fitted import Fitted
 from shardmill.labels.base import Task
 from shardmill.labels.registry import task_of
@@ -50,7 +50,16 @@ def train(
         _commit(slot, learner.fit(data, job).model_copy(update={"learner": spec.learner}))
     else:
         learner.follow(data, job)
-    team.from_chief()  # no worker reports success before the result is in the store
+    _wait_for_result(team, slot)
+
+
+def _wait_for_result(team: Team, slot: Slot) -> None:
+    """Return once the chief's result is in the store."""
+    try:
+        team.from_chief()
+    except TransientError:  # a worker that has its answer may end before this one has its own
+        if slot.find() is None:
+            raise
 
 
 def open_inputs(analyzed: Artifact, dataset: Artifact) -> tuple[Fitted, Task, Dataset]:

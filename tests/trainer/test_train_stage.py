@@ -2,10 +2,13 @@
 
 import pytest
 
-from shardmill._trainer.train_stage import class_weights
-from shardmill.errors import SpecError
+from shardmill._trainer.base import Team
+from shardmill._trainer.train_stage import _wait_for_result, class_weights
+from shardmill.errors import SpecError, TransientError
 from shardmill.spec.load import parse_yaml
 from shardmill.spec.training import TrainSpec
+from shardmill.store.artifacts import Slot
+from shardmill.store.records import Record
 
 
 def test_class_weights():
@@ -28,3 +31,16 @@ def test_a_weighted_class_may_be_spelt_as_in_the_data():
     assert weights("{007: 2, 1.50: 5}", "007", "1.50") == (2, 5)
     with pytest.raises(SpecError, match="the class 'true' is given twice"):
         weights("{True: 5, TRUE: 2}", "false", "true")
+
+
+def test_a_worker_that_has_left_is_a_fault_only_while_the_result_is_missing(tmp_path):
+    class Deserted(Team):
+        def from_chief(self, number=0):
+            raise TransientError("Another worker has stopped.")
+
+    slot = Slot(tmp_path, "train", {})
+    with pytest.raises(TransientError):
+        _wait_for_result(Deserted(), slot)
+    slot.fresh_folder()
+    slot.commit(Record())
+    assert _wait_for_result(Deserted(), slot) is None
