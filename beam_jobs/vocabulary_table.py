@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from shardmill.arrays import offsets_of
 from shardmill.features.base import Lookup
 
 
@@ -70,7 +71,7 @@ class _FromFiles(tf.lookup.KeyValueTensorInitializer.__base__):
         element = {"output_types": [tf.string], "output_shapes": [[None]]}
         whole = tf.raw_ops.BatchDataset(input_dataset=records, batch_size=sizes.sum(), **element)
         (tokens,) = tf.raw_ops.DatasetToSingleElement(dataset=whole, **element)
-        starts, places = tf.constant(sizes.cumsum() - sizes), tf.range(tf.size(tokens, tf.int64))
+        starts, places = tf.constant(offsets_of(sizes)[:-1]), tf.range(tf.size(tokens, tf.int64))
         owners = tf.searchsorted(starts, places, side="right") - 1
         keys, positions = tf.gather(self._prefixes, owners) + tokens, places - tf.gather(starts, owners)
         return tf.raw_ops.LookupTableImportV2(table_handle=table.resource_handle, keys=keys, values=positions)

@@ -74,7 +74,8 @@ def prefect_server(log: IO[str], spare: Server | None = None) -> Iterator[bool]:
         elif spare:
             spare.child.end()
         yield is_temporary
-        drain()
+        if not is_temporary:
+            drain()
 
 
 def _point_at_lasting_server(stack: ExitStack) -> bool:

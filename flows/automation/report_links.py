@@ -31,10 +31,9 @@ _HEADERS = {
 def share_report(html: bytes) -> str | None:
     """Store a report, and return its address on the server, or None if that server is not Shardmill's."""
     root = (get_current_settings().api.url or "").rstrip("/").removesuffix("/api")
+    is_plain = root.startswith("http://")  # and so needs no certificates, which are slow to load
     try:
-        if (
-            httpx.get(root + _ROUTE, verify=root.startswith("https")).status_code != 204
-        ):  # TLS is slow to set up
+        if httpx.get(root + _ROUTE, verify=not is_plain).status_code != 204:
             return None
     except httpx.HTTPError:
         return None

@@ -65,7 +65,11 @@ def past_runs(home: StorePath, most: int = 0) -> list[PastRun]:
 
 def is_remembered(context: Context) -> bool:
     """Tell whether `remember` has added this run to the history."""
-    return (context.store.home / _HISTORY / f"{context.cache.run_name}.json").is_file()
+    return _record_path(context).is_file()
+
+
+def _record_path(context: Context) -> StorePath:
+    return context.store.home / _HISTORY / f"{context.cache.run_name}.json"
 
 
 def remember(context: Context, verdict: Verdict) -> list[PastRun]:
@@ -73,7 +77,7 @@ def remember(context: Context, verdict: Verdict) -> list[PastRun]:
 
     Runs that had another label come back without their metrics, which cannot be compared with this run's.
     """
-    folder, summary, label = context.store.home / _HISTORY, context.summary, context.spec.label
+    summary, label = context.summary, context.spec.label
     runs = past_runs(context.store.home, _SHOWN_RUNS)
     # Stored records hash no partition's own shards, because the dataset's digest covers them all.
     digests = {kind: artifact.digest for kind, artifact in context.artifacts.items() if kind != "shards"}
@@ -99,7 +103,7 @@ def remember(context: Context, verdict: Verdict) -> list[PastRun]:
         for each in runs[-1:]
     )
     if is_new_trial or (summary.outcome != "unchanged" and (worked or not repeated)):
-        write_json(folder / f"{this.run}.json", this.as_json())
+        write_json(_record_path(context), this.as_json())
         runs = [*(each for each in runs if each.run != this.run), this][-_SHOWN_RUNS:]
     unscored: dict[str, Metrics] = {"metrics": {}, "published_metrics": {}}
     return [each if each.label == this.label else each.model_copy(update=unscored) for each in runs]

@@ -74,8 +74,7 @@ class Scorer:
 
     def kill(self) -> None:
         """End the process now."""
-        if self._child.process.returncode is None:
-            self._child.end()
+        self._child.end()
 
     def _send_batch(self) -> None:
         bodies, size = [], 0

@@ -15,6 +15,7 @@ import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
 
+from shardmill.arrays import offsets_of
 from shardmill.dataset.columns import Packed, join, row_count
 from shardmill.dataset.fetching import Block, Fetcher
 from shardmill.dataset.layouts import Layout, make_layout
@@ -125,7 +126,6 @@ class _HeldBlocks:
 
     def __init__(self, layout: Layout, sizes: np.ndarray) -> None:
         self._layout, self._sizes, self._longest = layout, sizes, int(sizes.max())
-        self._is_longest = (sizes == self._longest).tolist()
         self._arrays = {
             group.name: _pooled_empty((len(sizes), *group.shape(self._longest)), group.stored)
             for group in layout.groups
@@ -138,12 +138,12 @@ class _HeldBlocks:
 
     def put(self, position: int, content: bytes) -> None:
         """Take in the block at a position, whose checksum has been verified."""
-        if self._copies and self._is_longest[position]:
+        rows = int(self._sizes[position])
+        if self._copies and rows == self._longest:
             source = memoryview(content)
             for target, span, size in self._copies:
                 target[position * size : (position + 1) * size] = source[span]
             return
-        rows = int(self._sizes[position])
         for name, array in self._layout.decode(content, rows).items():
             self._arrays[name][position, :, :rows] = array
 
@@ -151,7 +151,7 @@ class _HeldBlocks:
         """Return a copy of the rows at the given positions, counted through all the blocks."""
         sizes, taken = self._sizes, {}
         blocks = np.repeat(np.arange(len(sizes)), sizes).take(rows)
-        within = rows - (sizes.cumsum() - sizes).take(blocks)
+        within = rows - offsets_of(sizes).take(blocks)
         for group in self._layout.groups:
             array = self._arrays[group.name]
             values = array.reshape(math.prod(array.shape[:3]), *group.first.shape)

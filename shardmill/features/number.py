@@ -51,9 +51,8 @@ class NumberType(FeatureType[Scaled]):
         return fit.log if fit.origin_and_unit and fit.own != _DRAWN_IN else None
 
     def graph_of_many(self, raw: Tensor, fits: Sequence[FittedFeature], lookup: Lookup | None) -> Tensor:
-        means, origins, units = np.array([(fit.mean, *(fit.origin_and_unit or ())) for fit in fits]).T[
-            ..., None
-        ]
+        statistics = np.array([(fit.mean, *(fit.origin_and_unit or ())) for fit in fits])
+        means, origins, units = statistics.T[..., None]
         return _finite_in_graph((_filled_in_graph(raw, fits[0].log, means) - origins) / units)
 
 
