@@ -33,19 +33,19 @@ def analyze(spec: Spec, slot: Slot, ingested: Sequence[Artifact], raw_schema: st
 
     `raw_schema` is that of the user's `preprocessing_fn`, or None for the built-in features.
     """
-    # These import TensorFlow, which the other Beam jobs do without.
-    from .preprocessing import write_transform
-    from .user_fn.fitting import fit_user_transform
-
     folder, digest = slot.fresh_folder(), None
     seen = merge_kept(each.info_as(IngestInfo).kept for each in ingested)
     kept = {name: seen.get(name, []) for name, each in spec.features.items() if not each.is_input}
     if raw_schema is not None:
+        from .user_fn.fitting import fit_user_transform  # imports TensorFlow, which the forks do without
+
         with filling(folder) as local:
             fitted = fit_user_transform(spec, local, ingested, raw_schema, kept)
         fitted.save(folder)
         record_use(spec, folder)
     else:
+        from .preprocessing import write_transform  # as does this
+
         fitted = _fit(spec, slot, ingested, kept, seen)
         fitted.save(folder)
         # Taken before the graph is written: its bytes differ from run to run, and its meaning does not.

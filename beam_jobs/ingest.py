@@ -1,7 +1,8 @@
 """The Beam jobs that make typed copies of partitions: `ingest` from the sources, and `cut` from those copies.
 
 Workers ingest pieces, and leave a record of each in the partition's folder. The driver then joins the records
-into the artifact. A worker's task may therefore run twice, and an interrupted job loses little.
+into the artifact. A worker's task may therefore run twice, and an interrupted job loses little. On this
+machine, a partition of one piece needs no joining, and its worker commits it.
 """
 
 import itertools
@@ -29,6 +30,8 @@ from .runner.pipelines import map_in_beam, run_in_beam
 
 # One unreadable piece among so few holds more rejected rows than the default limit allows.
 _FEW_PIECES = 50
+# Opening a file of this size costs about as much as reading it.
+_SMALL_BYTES = 64 * 1024
 
 
 class PieceRecord(Written):
@@ -78,58 +81,74 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     kept = for_each(root, lambda task: _commit(task, checksums=True), tasks)
     if not (tasks := [task for task, is_kept in zip(tasks, kept, strict=True) if not is_kept]):
         return
-    sizes = [1 + sum(stamp[0] for stamp in task.partition.stamps.values()) for task in tasks]
+    sizes = [1 + _stored_bytes(task) for task in tasks]
     total = sum(sizes)
     wholes = [
         _Piece(task, size / total, on_cluster, spec.checks.max_rejected)
         for task, size in zip(tasks, sizes, strict=True)
     ]
     shared = [each for task in tasks for each in (task.source, task.reading)]
-    has_images = any(each.type == "image" for each in spec.features.values())
+    may_fork = not any(task.reading.needs_tensorflow for task in tasks)
     try:
-        run_in_beam(spec, {"Cut": _plan_pieces, "Read": _ingest_piece}, wholes, shared, not has_images)
+        run_in_beam(spec, {"Cut": _plan_pieces, "Read": _ingest_piece}, wholes, shared, may_fork)
     finally:
         if on_cluster:
             for_each(root, lambda task: task.partition.check_unchanged(), tasks)
-    for task, is_committed in zip(tasks, for_each(root, _commit, tasks), strict=True):
+    committed = for_each(root, lambda task: task.slot.is_finished or _commit(task), tasks)
+    for task, is_committed in zip(tasks, committed, strict=True):
         if not is_committed:
             raise TransientError(f"Something else changed the pieces of {task.partition.name}; run again.")
 
 
+def _stored_bytes(task: IngestTask) -> int:
+    """Return the size of the partition's files, which is 0 if it has none."""
+    return sum(stamp[0] for stamp in task.partition.stamps.values())
+
+
 def _plan_pieces(whole: _Piece) -> list[_Piece]:
-    """Cut a partition into its pieces. One without rows gets a single piece, so that it has a record."""
+    """Check a partition's columns, and cut it into its pieces. A small file is ingested at once.
+
+    A partition without rows gets a single piece, so that it has a record.
+    """
     task = whole.task
     task.slot.folder.mkdir(parents=True, exist_ok=True)
     try:
-        empty = PartitionReader(task.source, task.partition, task.reading).is_empty
-        descriptors = ([] if empty else task.source.pieces(task.partition)) or [None]
+        reader = PartitionReader(task.source, task.partition, task.reading)
+        descriptors = ([] if reader.is_empty else task.source.pieces(task.partition)) or [None]
     finally:
         whole.check_unchanged()
     count, plan = len(descriptors), hash_json([repr(descriptors), _stamps(task)])
-    return [
+    pieces = [
         replace(whole, share=whole.share / count, number=number, count=count, plan=plan, descriptor=each)
         for number, each in enumerate(descriptors)
     ]
+    return (
+        _ingest_piece(pieces[0], reader) if count == 1 and 0 < _stored_bytes(task) < _SMALL_BYTES else pieces
+    )
 
 
-def _ingest_piece(piece: _Piece) -> list[Any]:
+def _ingest_piece(piece: _Piece, reader: PartitionReader | None = None) -> list[Any]:
     """Write the piece's files and then its record. One that is finished already is not read again."""
     task, left = piece.task, _read_record(piece.task, piece.number)
     is_done = left and left.piece == piece.identity and _is_whole(task, left)
-    written = left if left and is_done else _read_piece(piece)
-    origin = {"piece": piece.identity, "count": piece.count, "plan": piece.plan, "stamps": _stamps(task)}
-    write_json(_record_path(task, piece.number), PieceRecord.model_validate(dict(written) | origin).as_json())
+    written = left if left and is_done else _read_piece(piece, reader)
+    if piece.count == 1 and not (piece.on_cluster or left):
+        commit_pieces(task.slot, [written])
+    else:
+        origin = {"piece": piece.identity, "count": piece.count, "plan": piece.plan, "stamps": _stamps(task)}
+        record = PieceRecord.model_validate(dict(written) | origin)
+        write_json(_record_path(task, piece.number), record.as_json())
     progress.emit(progress.Advance(0, piece.share))
     return []
 
 
-def _read_piece(piece: _Piece) -> Written:
+def _read_piece(piece: _Piece, reader: PartitionReader | None) -> Written:
     """Read the piece's rows from its source, and write its files."""
     task = piece.task
     writer = PieceWriter(task.slot.folder, task.reading)
     try:
         if piece.descriptor is not None:
-            reader = PartitionReader(task.source, task.partition, task.reading)
+            reader = reader or PartitionReader(task.source, task.partition, task.reading)
             for number, typed in enumerate(reader.read(piece.descriptor)):
                 if not number and (not piece.number or piece.count <= _FEW_PIECES):
                     refuse_if_hopeless(task.partition.name, typed, piece.max_rejected)

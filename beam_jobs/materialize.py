@@ -17,6 +17,7 @@ from shardmill.encoders.vectors import read_vectors
 from shardmill.errors import DataError
 from shardmill.features.encoding import Encoder
 from shardmill.features.fitted import Fitted
+from shardmill.features.registry import transform_type
 from shardmill.limits import MIB
 from shardmill.reading.chunks import read_chunk
 from shardmill.reading.jobs import MaterializeTask
@@ -57,7 +58,7 @@ def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]
     all_rows = sum(shard.rows for shard in shards)
     work = functools.partial(_write, analyzed.folder, analyzed.digest, spec.dataset, all_rows)
     needs_tensorflow = fitted.user or any(
-        fit.hash_buckets or fit.type == "image" for fit in fitted.features.values()
+        transform_type(fit).encodes_with_tensorflow(fit) for fit in fitted.features.values()
     )
     results = iter(map_in_beam(spec, "WriteShards", work, shards, may_fork=not needs_tensorflow))
     for task, plan in zip(tasks, plans, strict=True):

@@ -1,6 +1,8 @@
 """Write the built-in features' graphs as a standard tf.Transform output, with their statistics bound in."""
 
-from collections.abc import Hashable, Iterator, Sequence
+import shutil
+from collections.abc import Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tensorflow as tf
@@ -10,6 +12,7 @@ from tensorflow_transform.impl_helper import analyze_in_place
 from shardmill.features.fitted import Fitted, RawInput, read_vocabulary, transform_folder
 from shardmill.features.registry import transform_type
 from shardmill.labels.registry import task_of
+from shardmill.resources import beam_worker_count
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import StorePath, filling, plainly_named, write_json
 
@@ -18,6 +21,7 @@ from .vocabulary_table import VocabularyFile, VocabularyTable
 
 # Fewer like features than this keep operations of their own, so that each can be transformed by itself.
 _LEAST_SHARING = 64
+_ALL_VOCABULARIES = "vocabularies.gz"
 _Tensors = dict[str, tf.Tensor]
 
 
@@ -27,17 +31,32 @@ def write_transform(spec: Spec, fitted: Fitted, folder: StorePath) -> None:
     specs = {name: _tensor_spec(each) for name, each in (inputs | fitted.target_inputs).items()}
     with filling(folder) as local, scratch_folder(spec) as scratch:
         output, plain = transform_folder(local), Path(plainly_named(scratch))
-        files = [
-            VocabularyFile.write(plain, name, read_vocabulary(folder, name))
-            for name in fitted.with_vocabulary
-        ]
+        files, joined = _write_vocabularies(spec, fitted, folder, plain), plain / _ALL_VOCABULARIES
+        with joined.open("wb") as file:  # gzip files that follow each other are one gzip file
+            file.writelines(each.path.read_bytes() for each in files)
+
+        def preprocess(raw: _Tensors) -> _Tensors:
+            return _preprocess(fitted, VocabularyTable(files, joined), raw)
+
         # AutoGraph would rewrite all the code that this calls, which takes longer than tracing it.
-        preprocess = tf.autograph.experimental.do_not_convert(lambda raw: _preprocess(fitted, files, raw))
+        traced = tf.autograph.experimental.do_not_convert(preprocess)
         # tf.Transform's way for a function without analyzers. `AnalyzeDataset` would trace it five times.
-        analyze_in_place(preprocess, False, None, specs, plainly_named(output))
-        if names := {each.feature: each.path.name for each in files}:
+        analyze_in_place(traced, False, None, specs, plainly_named(output))
+        if names := {each.feature: each.path.name for each in files}:  # for `vocabulary_by_name`
             layout = tft.TFTransformOutput
+            for each in files:
+                shutil.move(each.path, output / layout.TRANSFORM_FN_DIR / tf.saved_model.ASSETS_DIRECTORY)
             write_json(output / layout.TRANSFORMED_METADATA_DIR / layout.ASSET_MAP, names)
+
+
+def _write_vocabularies(spec: Spec, fitted: Fitted, folder: StorePath, target: Path) -> list[VocabularyFile]:
+    def write(name: str) -> VocabularyFile:
+        return VocabularyFile.write(target, name, read_vocabulary(folder, name))
+
+    with ThreadPoolExecutor(
+        beam_worker_count(spec)
+    ) as pool:  # most of the time goes to zlib, without the GIL
+        return list(pool.map(write, fitted.with_vocabulary))
 
 
 def _tensor_spec(raw: RawInput) -> tf.TypeSpec:
@@ -47,9 +66,9 @@ def _tensor_spec(raw: RawInput) -> tf.TypeSpec:
     return tf.TensorSpec([None, *raw.shape], dtype)
 
 
-def _preprocess(fitted: Fitted, files: Sequence[VocabularyFile], inputs: _Tensors) -> _Tensors:
+def _preprocess(fitted: Fitted, table: VocabularyTable, inputs: _Tensors) -> _Tensors:
     """Act as a `preprocessing_fn` without analyzers, since everything has been fitted already."""
-    outputs, table = _Tensors(), VocabularyTable(files)
+    outputs = _Tensors()
     for names in _in_lots(fitted):
         fits, lookup = [fitted.features[name] for name in names], table.lookup(names)
         kind = transform_type(fits[0])

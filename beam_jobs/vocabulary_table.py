@@ -1,5 +1,6 @@
-"""The vocabularies of a transform's graph: a file for each, and one table that is filled from all of them."""
+"""The vocabularies of a transform's graph: a file for each, and one table that holds them all."""
 
+import gzip
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,7 +10,10 @@ import pyarrow as pa
 import tensorflow as tf
 
 from shardmill.arrays import offsets_of
+from shardmill.dataset.records import frame_all
 from shardmill.features.base import Lookup
+
+_TOKENS_AT_ONCE = 2**16
 
 
 @dataclass(frozen=True)
@@ -23,25 +27,26 @@ class VocabularyFile:
     @classmethod
     def write(cls, folder: Path, feature: str, tokens: pa.Array) -> "VocabularyFile":
         """Write the tokens into the folder."""
-        path, options = folder / f"{feature}.tfrecord.gz", tf.io.TFRecordOptions("GZIP", compression_level=1)
-        with tf.io.TFRecordWriter(str(path), options) as writer:
-            for token in tokens.to_numpy(zero_copy_only=False):
-                writer.write(token)
+        with gzip.open(path := folder / f"{feature}.tfrecord.gz", "wb", compresslevel=1) as file:
+            for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+                file.write(frame_all(tokens.slice(start, _TOKENS_AT_ONCE)).data)
         return cls(feature, path, len(tokens))
 
 
 class VocabularyTable:
     """Holds all vocabularies, with a prefix on each token that tells whose it is.
 
-    A table for each would take most of the time of saving and loading the graph. This one works only once the
-    graph has been saved and loaded, which is when it is filled.
+    A table or a file for each would take most of the time of saving and loading the graph. This one works
+    only once the graph has been saved and loaded, which is when it is filled.
     """
 
-    def __init__(self, files: Sequence[VocabularyFile]) -> None:
+    def __init__(self, files: Sequence[VocabularyFile], joined: Path) -> None:
+        """Make the table of `files`, whose bytes the file `joined` holds one after another."""
         self._prefixes = {each.feature: f"{number} " for number, each in enumerate(files)}
         if files:
             with tf.init_scope():
-                self._table = tf.lookup.StaticHashTable(_FromFiles(files, self._prefixes.values()), -1)
+                filler = _FromFile(joined, [each.size for each in files], self._prefixes.values())
+                self._table = tf.lookup.StaticHashTable(filler, -1)
 
     def lookup(self, features: Sequence[str]) -> Lookup | None:
         """Return the lookup of one feature's tokens, or of a row of tokens for each of several features."""
@@ -53,21 +58,19 @@ class VocabularyTable:
         return lambda tokens: self._table.lookup(tf.raw_ops.Add(x=prefix, y=tokens))
 
 
-class _FromFiles(tf.lookup.KeyValueTensorInitializer.__base__):
+class _FromFile(tf.lookup.KeyValueTensorInitializer.__base__):
     """Fills the table in one step. tf.Transform's own initializer goes token by token, on each trace."""
 
-    def __init__(self, files: Sequence[VocabularyFile], prefixes: Iterable[str]) -> None:
+    def __init__(self, path: Path, sizes: Sequence[int], prefixes: Iterable[str]) -> None:
         super().__init__(tf.string, tf.int64)
-        self._assets = [
-            self._track_trackable(tf.saved_model.Asset(str(each.path)), each.path.name) for each in files
-        ]
-        self._sizes, self._prefixes = np.array([each.size for each in files]), np.array([*prefixes], object)
+        self._asset = self._track_trackable(tf.saved_model.Asset(str(path)), path.name)
+        self._sizes, self._prefixes = np.array(sizes), np.array([*prefixes], object)
 
     def initialize(self, table: tf.lookup.StaticHashTable) -> tf.Operation | None:
         if tf.executing_eagerly():
             return None
-        paths, sizes = tf.stack([each.asset_path for each in self._assets]), self._sizes
-        records = tf.raw_ops.TFRecordDataset(filenames=paths, compression_type="GZIP", buffer_size=2**18)
+        path, sizes = self._asset.asset_path, self._sizes
+        records = tf.raw_ops.TFRecordDataset(filenames=path, compression_type="GZIP", buffer_size=2**18)
         element = {"output_types": [tf.string], "output_shapes": [[None]]}
         whole = tf.raw_ops.BatchDataset(input_dataset=records, batch_size=sizes.sum(), **element)
         (tokens,) = tf.raw_ops.DatasetToSingleElement(dataset=whole, **element)

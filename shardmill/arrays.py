@@ -53,10 +53,33 @@ def distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     if pa.types.is_null(cells.type):
         cells = cells.cast(pa.string())
     encoded = cells if pa.types.is_dictionary(cells.type) else plain(cells).dictionary_encode()
-    values, positions = plain(encoded.dictionary), encoded.indices.cast(pa.int32())
-    if positions.null_count:
-        positions = positions.fill_null(pa.scalar(len(values), pa.int32()))
-    return pa.concat_arrays([values, pa.nulls(1, values.type)]), positions.to_numpy()
+    values = plain(encoded.dictionary)
+    positions = _filled(encoded.indices, np.int32, len(values))
+    return pa.concat_arrays([values, pa.nulls(1, values.type)]), positions
+
+
+def _filled(numbers: pa.Array, dtype: type, filler: float) -> np.ndarray:
+    """Return numbers as `dtype`, with `filler` for null. Arrow's own ways test the cells one by one."""
+    if isinstance(numbers, pa.ChunkedArray):
+        numbers = numbers.combine_chunks()
+    if not numbers.null_count:
+        return numbers.to_numpy().astype(dtype, copy=False)
+    (bitmap, data), count, start = numbers.buffers(), len(numbers), numbers.offset
+    with np.errstate(invalid="ignore"):  # a null's place may hold any bits
+        values = pa.Array.from_buffers(numbers.type, count, [None, data], 0, start).to_numpy().astype(dtype)
+    nulls = np.unpackbits(~np.frombuffer(bitmap, np.uint8)[start // 8 :], bitorder="little").view(bool)
+    values[np.flatnonzero(nulls[start % 8 :][:count])] = filler
+    return values
+
+
+def bytes_and_offsets(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the bytes of values without nulls end to end, and the `offsets_of` the values among them."""
+    large = values if values.type == pa.large_binary() else values.cast(pa.large_binary())
+    if not len(large):  # and so may lack its buffers
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, stored, data = large.buffers()
+    offsets = np.frombuffer(stored, np.int64, len(large) + 1, 8 * large.offset)
+    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
 
 
 def flags(mask: pa.Array) -> np.ndarray:
@@ -79,13 +102,14 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
 def floats(numbers: pa.Array) -> np.ndarray:
     """Return numbers as float64, with NaN for null."""
     if numbers.type in _NUMPY_NUMBERS:  # for which NumPy's cast is the same, and quicker
-        return numbers.to_numpy(zero_copy_only=False).astype(np.float64, copy=False)
+        return _filled(numbers, np.float64, np.nan)
     return numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def is_empty(tokens: pa.Array) -> np.ndarray:
     """Return which values have no bytes. There must be no null among them."""
-    return pc.binary_length(tokens).to_numpy() == 0
+    offsets = bytes_and_offsets(tokens)[1]
+    return offsets[1:] == offsets[:-1]
 
 
 def once_per_count(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:

@@ -3,6 +3,8 @@
 A process has at most one listener. Without one, events are dropped.
 """
 
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -44,6 +46,7 @@ class Epoch:
 Event = Advance | Note | Log | Epoch
 Listener = Callable[[Event], None]
 _listener: Listener | None = None
+_ADVANCE_SECONDS = 0.2
 
 
 def listen(listener: Listener | None) -> Listener | None:
@@ -57,6 +60,34 @@ def emit(event: Event) -> None:
     """Pass an event to the listener, if there is one."""
     if _listener:
         _listener(event)
+
+
+class Sender:
+    """Passes events and other messages from any thread to `send`, which reaches another process.
+
+    Each message wakes that process, so advances that follow each other closely go as one. The next message of
+    any other kind is preceded by what was held back.
+    """
+
+    def __init__(self, send: Callable[[object], None]) -> None:
+        self._send, self._lock = send, threading.Lock()
+        self._held: Advance | None = None
+        self._due = 0.0
+
+    def __call__(self, message: object) -> None:
+        with self._lock:
+            held, self._held = self._held, None
+            if not isinstance(message, Advance):
+                if held:
+                    self._send(held)
+                self._due = 0.0
+                return self._send(message)
+            total = Advance(held.rows + message.rows, held.share + message.share) if held else message
+            if time.monotonic() < self._due:
+                self._held = total
+            else:
+                self._due = time.monotonic() + _ADVANCE_SECONDS
+                self._send(total)
 
 
 @contextmanager

@@ -4,26 +4,29 @@ Rows keep their own spelling until they are counted or looked up. Each model the
 trained to.
 """
 
-import functools
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from shardmill.arrays import bytes_and_offsets
 
 # Arrow and TensorFlow both run these with RE2. pandas writes exactly one zero after the point of a whole
 # number, so `250.00` and `007.0` are codes of their own.
 _REWRITES = {r"^(0|-?[1-9][0-9]*)[.,]0$": r"\1", "^T(?:RUE|rue)$": "true", "^F(?:ALSE|alse)$": "false"}
-
-
-@functools.cache
-def _endings() -> pc.SetLookupOptions:
-    """Return the last two bytes of all tokens that have another spelling. Making an array imports pandas."""
-    return pc.SetLookupOptions(pa.array([b".0", b",0", b"UE", b"ue", b"SE", b"se"], pa.large_binary()))
+# Which pairs of bytes end a token that may have another spelling.
+_IS_ENDING = np.zeros(2**16, bool)
+_IS_ENDING[np.frombuffer(b".0,0UEueSEse", np.uint16)] = True
 
 
 def one_spelling(tokens: pa.Array) -> pa.Array:
     """Return tokens, which are bytes, each in its one spelling."""
-    if not pc.is_in(pc.binary_slice(tokens, -2), options=_endings()).true_count:
+    data, offsets = bytes_and_offsets(tokens)
+    if len(data) < 2:
+        return tokens
+    pairs = np.ndarray(len(data) - 1, np.uint16, data, strides=1)  # one starts at every byte
+    if not _IS_ENDING.take(pairs[np.maximum(offsets[1:] - 2, 0)]).any():
         return tokens
     for pattern, rewrite in _REWRITES.items():
         tokens = pc.replace_substring_regex(tokens, pattern, rewrite)

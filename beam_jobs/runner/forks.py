@@ -8,11 +8,12 @@ import logging
 import multiprocessing
 import os
 import queue
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
+
+import pyarrow as pa
 
 from shardmill import progress
 from shardmill.errors import ShardmillError, TransientError, explain
@@ -53,12 +54,10 @@ def start_forks() -> None:
 
 def _serve(connection: Connection) -> NoReturn:
     """Do the driver's tasks, and answer each with its progress events and then a result or an error."""
-    sending, work = threading.Lock(), None
-
-    def send(message: object) -> None:
-        with sending:
-            connection.send(message)
-
+    send, work = progress.Sender(connection.send), None
+    pa.enable_signal_handlers(
+        False
+    )  # Arrow would set them up for each file, and only the driver is signalled
     try:
         progress.listen(send)
         while True:

@@ -34,6 +34,9 @@ from .worker_reports import FAILURES, Parcel, load, run_on_cluster, run_on_drive
 Step = Callable[[Any], Sequence[Any]]  # turns one task into a list of tasks for the next step
 
 _PARCEL_FILE_BYTES = 2**20
+# Handing a task over can cost as much as doing it, so many tasks travel in lots. Enough lots are left for the
+# workers to end at about the same time.
+_LEAST_LOTS_PER_WORKER, _LARGEST_LOT = 32, 64
 
 
 class Packer:
@@ -201,22 +204,34 @@ def run_in_beam(
     objects in them, which each worker gets once. On this machine, `may_fork` lets other processes do some of
     the tasks. It is for work without TensorFlow, of which each would need its own copy.
     """
-    packer = Packer(shared)
+    packer, lot_size = Packer(shared), _lot_size(spec, len(tasks))
     with runner_job(spec) as job:
-        parcels = job.deal(tasks, packer)
+        parcels = job.deal(_in_lots(tasks, lot_size), packer)
         for position, (name, work) in enumerate(steps.items()):
             if position:
                 parcels |= f"SpreadFor{name}" >> _Spread()
-            on_parcel = functools.partial(_on_parcel, work, packer)
+            on_parcel = functools.partial(_on_parcel, work, packer, lot_size)
             is_forked = may_fork and not job.on_cluster
             step = job.step(functools.partial(in_any_process, on_parcel) if is_forked else on_parcel)
             parcels |= name >> step.with_output_types(Parcel)
 
 
-def _on_parcel(work: Step, packer: Packer, parcel: Parcel) -> list[Parcel]:
-    """Run `work` on the parcel's task, and pack the tasks that it returns under names of their own."""
-    name, task = parcel
-    return [(f"{name}-{number}", packer.pack(each)) for number, each in enumerate(work(packer.unpack(task)))]
+def _lot_size(spec: Spec, tasks: int) -> int:
+    """Return how many tasks are to share a parcel. A cluster's size is unknown, so there each has its own."""
+    if spec.runner.is_cluster:
+        return 1
+    return min(max(1, tasks // (beam_worker_count(spec) * _LEAST_LOTS_PER_WORKER)), _LARGEST_LOT)
+
+
+def _in_lots(tasks: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [tasks[start : start + size] for start in range(0, len(tasks), size)]
+
+
+def _on_parcel(work: Step, packer: Packer, lot_size: int, parcel: Parcel) -> list[Parcel]:
+    """Run `work` on the parcel's tasks, and pack the tasks that it returns under names of their own."""
+    name, lot = parcel
+    made = [each for task in packer.unpack(lot) for each in work(task)]
+    return [(f"{name}-{number}", packer.pack(each)) for number, each in enumerate(_in_lots(made, lot_size))]
 
 
 def map_in_beam(
@@ -228,13 +243,15 @@ def map_in_beam(
     """
     if not tasks:
         return []
-    with shared_folder(spec) as results:
-        steps = {name: functools.partial(_keep_result, work, results)}
-        run_in_beam(spec, steps, list(enumerate(tasks)), may_fork=may_fork)
-        return for_each(results, lambda number: load(results / str(number)), range(len(tasks)))
+    lots = _in_lots(tasks, _lot_size(spec, len(tasks)))
+    with shared_folder(spec) as folder:
+        steps = {name: functools.partial(_keep_results, work, folder)}
+        run_in_beam(spec, steps, list(enumerate(lots)), may_fork=may_fork)
+        kept = for_each(folder, lambda number: load(folder / str(number)), range(len(lots)))
+    return [result for results in kept for result in results]
 
 
-def _keep_result(work: Callable[[Any], Any], results: StorePath, numbered: tuple[int, Any]) -> list[Any]:
-    number, task = numbered
-    save(results / str(number), work(task))
+def _keep_results(work: Callable[[Any], Any], folder: StorePath, numbered: tuple[int, Any]) -> list[Any]:
+    number, lot = numbered
+    save(folder / str(number), list(map(work, lot)))
     return []

@@ -9,7 +9,6 @@ import importlib
 import logging
 import os
 import sys
-import threading
 from multiprocessing.connection import Connection
 from typing import Any, TextIO
 
@@ -27,13 +26,8 @@ def main() -> None:
     """Make the parent's calls, one at a time, until this process is killed."""
     die_with_parent()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    connection, sending = Connection(int(sys.argv[1])), threading.Lock()
-
-    def send(message: object) -> None:
-        with sending:
-            connection.send(message)
-
-    progress.listen(send)
+    connection = Connection(int(sys.argv[1]))
+    progress.listen(send := progress.Sender(connection.send))
     preparation, first, *others = sys.argv[2:]
     collect_seldom()
     _load([first])

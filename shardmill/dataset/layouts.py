@@ -26,15 +26,27 @@ class BlocksLayout:
 
     def encode(self, packed: Packed, block_rows: int) -> Iterator[bytes]:
         """Yield the bytes of each block of `block_rows` rows. The last block may have fewer."""
-        example = example_class()
-        for start in range(0, row_count(packed), block_rows):
-            # Each block gets a new message, because protobuf's arena never frees what a message has held.
-            block = example()
-            for name, array in packed.items():
-                part = array[:, start : start + block_rows]
-                values = part.ravel().tolist() if part.dtype == object else [part.tobytes()]
-                block.features.feature.add(key=name).value.bytes_list.value.extend(values)
-            yield frame(block.SerializeToString())
+        whole, done = row_count(packed) // block_rows, 0
+        if whole > 1 and (spans := self.spans(block_rows)):
+            # Whole blocks differ only in their arrays, so all are filled in at once from the first.
+            first = np.frombuffer(self._example(packed, slice(block_rows)), np.uint8)
+            examples, done = np.tile(first, (whole, 1)), whole * block_rows
+            for array, span in zip(packed.values(), spans, strict=True):
+                target = examples[:, span.start - HEADER_BYTES : span.stop - HEADER_BYTES]
+                source = np.ascontiguousarray(array)[:, :done].reshape(len(array), whole, -1).view(np.uint8)
+                target.reshape(whole, len(array), -1)[:] = source.swapaxes(0, 1)
+            yield from (frame(each.tobytes()) for each in examples)
+        for start in range(done, row_count(packed), block_rows):
+            yield frame(self._example(packed, slice(start, start + block_rows)))
+
+    def _example(self, packed: Packed, rows: slice) -> bytes:
+        # Each block gets a new message, because protobuf's arena never frees what a message has held.
+        block = example_class()()
+        for name, array in packed.items():
+            part = array[:, rows]
+            values = part.ravel().tolist() if part.dtype == object else [part.tobytes()]
+            block.features.feature.add(key=name).value.bytes_list.value.extend(values)
+        return block.SerializeToString()
 
     def decode(self, block: bytes, rows: int) -> Packed:
         """Return the arrays in a block of `rows` rows, whose checksum the caller has verified."""

@@ -6,6 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import google_crc32c
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.arrays import bytes_and_offsets
 
 HEADER_BYTES, FOOTER_BYTES = 12, 4
 
@@ -36,8 +41,11 @@ def example_class() -> Any:
 
 def masked_crc(data: bytes) -> bytes:
     """Return the four bytes of checksum that a TFRecord file stores for `data`."""
-    crc = google_crc32c.value(data)
-    return struct.pack("<I", (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF)
+    return struct.pack("<I", _masked(google_crc32c.value(data)))
+
+
+def _masked(crc: Any) -> Any:
+    return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
 @functools.lru_cache(maxsize=4096)
@@ -49,6 +57,16 @@ def _header(length: int) -> bytes:
 def frame(payload: bytes) -> bytes:
     """Return a payload as one record: its length, its bytes, and a checksum after each."""
     return b"".join((_header(len(payload)), payload, masked_crc(payload)))
+
+
+def frame_all(values: pa.Array) -> np.ndarray:
+    """Return the bytes of one record for each of many short payloads of the type `large_binary`."""
+    lengths, places = np.unique(pc.binary_length(values).to_numpy(), return_inverse=True)
+    headers = pa.array(map(_header, lengths.tolist()), values.type).take(places)
+    crcs = np.fromiter(map(google_crc32c.value, values.to_numpy(zero_copy_only=False)), "<u4", len(values))
+    footers = pa.Array.from_buffers(pa.binary(FOOTER_BYTES), len(values), [None, pa.py_buffer(_masked(crcs))])
+    parts = headers, values, footers.cast(values.type), pa.scalar(b"", values.type)
+    return bytes_and_offsets(pc.binary_join_element_wise(*parts))[0]
 
 
 def payloads(framed: bytes) -> Iterator[bytes]:

@@ -14,6 +14,7 @@ from shardmill.arrays import lengths_of, pad
 from shardmill.dataset.columns import Column
 from shardmill.errors import DataError
 from shardmill.features.fitted import FittedFeature, RawInput
+from shardmill.features.vocabulary import Vocabulary
 from shardmill.reading.fields import Field, Kind
 from shardmill.spec.features import FeatureSpec
 from shardmill.statistics import Merger, Summary
@@ -76,12 +77,16 @@ class FeatureType(ABC, Generic[Options]):
         """
 
     @abstractmethod
-    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
+    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         """Return one array for each of `columns`, with a row for each of the typed `cells`.
 
         A missing cell is NaN, the empty token or an empty list, and must still give finite values.
         `vocabulary` holds the tokens that `fit` wrote, or is None if there are none.
         """
+
+    def encodes_with_tensorflow(self, fit: FittedFeature) -> bool:
+        """Tell whether `encode` imports TensorFlow. Its work then stays in one process, to save memory."""
+        return False
 
     def raw_input(self, fit: FittedFeature) -> RawInput:
         """Return the form in which the exported model takes the feature, and `graph` gets it."""
@@ -136,9 +141,12 @@ class ListType(FeatureType):
         values = self.item.columns(name, fit)[0].model_copy(update={"shape": fit.shape})
         return [values, Column.mask_of(values)] if fit.padded else [values]
 
-    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
+    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         (values,) = self.item.encode(cells.flatten(), fit, vocabulary)
         return list(pad(values, lengths_of(cells), fit.length))
+
+    def encodes_with_tensorflow(self, fit: FittedFeature) -> bool:
+        return self.item.encodes_with_tensorflow(fit)
 
     def raw_input(self, fit: FittedFeature) -> RawInput:
         return RawInput(self.item.raw_dtype, is_list=True, length=None if fit.padded else fit.length)

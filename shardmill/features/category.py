@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardmill.arrays import is_empty
 from shardmill.dataset.columns import Column, narrowest
 from shardmill.features.base import FeatureType, ListType, Lookup, Merged, Tensor, warn_of_no_values
 from shardmill.features.fitted import FIRST_TOKEN_ID, MISSING_ID, UNSEEN_ID, FittedFeature, write_vocabulary
+from shardmill.features.vocabulary import Vocabulary
 from shardmill.reading.fields import Kind
 from shardmill.spec.features import Counted
 from shardmill.spellings import one_spelling, one_spelling_in_graph
@@ -45,8 +45,11 @@ class CategoryType(FeatureType[Counted]):
     def columns(self, name: str, fit: FittedFeature) -> list[Column]:
         return [id_column(name, 0, fit.first_bucket_id + fit.hash_buckets - 1)]
 
-    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
+    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         return [token_ids(cells, vocabulary, fit)]
+
+    def encodes_with_tensorflow(self, fit: FittedFeature) -> bool:
+        return bool(fit.hash_buckets)
 
     def graph(self, raw: Tensor, fit: FittedFeature, lookup: Lookup | None) -> list[Tensor]:
         import tensorflow as tf
@@ -75,18 +78,11 @@ def id_column(name: str, first: int, last: int, shape: tuple[int, ...] = ()) -> 
     return Column(name=name, role="id", dtype="int32", stored=stored, shape=shape, ids=ids, first_id=first)
 
 
-def token_ids(tokens: pa.DictionaryArray, vocabulary: pa.Array | None, fit: FittedFeature) -> np.ndarray:
+def token_ids(tokens: pa.DictionaryArray, vocabulary: Vocabulary | None, fit: FittedFeature) -> np.ndarray:
     """Return each token's id. Each distinct token is looked up only once."""
     entries = one_spelling(tokens.dictionary) if fit.merges_spellings else tokens.dictionary
-    ids = np.full(len(entries), UNSEEN_ID, np.int32)
-    if vocabulary is not None:
-        # Arrow builds a hash table on every call, so build it of the batch's few tokens, not the vocabulary.
-        both = pa.chunked_array([entries, vocabulary])
-        places = pc.index_in(both, entries).fill_null(-1).to_numpy()
-        own, known = places[: len(entries)], places[len(entries) :]
-        present = np.flatnonzero(known >= 0)
-        ids[known[present]] = present + FIRST_TOKEN_ID
-        ids = ids.take(own)  # a token that is listed twice was found at its first place
+    positions = vocabulary.positions(entries) if vocabulary else np.full(len(entries), -1, np.int32)
+    ids = np.where(positions < 0, UNSEEN_ID, positions + FIRST_TOKEN_ID)
     if fit.hash_buckets:
         unseen = ids == UNSEEN_ID
         ids[unseen] = _bucket_ids(entries.filter(unseen).to_numpy(zero_copy_only=False), fit).numpy()

@@ -9,6 +9,7 @@ from shardmill.arrays import flags, floats, is_bytes
 from shardmill.dataset.columns import Column
 from shardmill.features.fitted import Fitted, read_vocabulary
 from shardmill.features.registry import transform_type
+from shardmill.features.vocabulary import Vocabulary
 from shardmill.labels.registry import task_of
 from shardmill.storage.files import StorePath
 
@@ -18,7 +19,9 @@ class Encoder:
 
     def __init__(self, fitted: Fitted, folder: StorePath) -> None:
         self._fitted = fitted
-        self._vocabularies = {name: read_vocabulary(folder, name) for name in fitted.with_vocabulary}
+        self._vocabularies = {
+            name: Vocabulary(read_vocabulary(folder, name)) for name in fitted.with_vocabulary
+        }
 
     def __call__(self, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
         """Return an array for each of the dataset's columns, by name."""

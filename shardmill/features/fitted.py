@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, model_ser
 from shardmill.dataset.columns import Column
 from shardmill.labels.fitted import FittedLabel
 from shardmill.labels.registry import task_of
-from shardmill.storage.files import StorePath, atomically, open_arrow
+from shardmill.storage.files import StorePath, atomically, read_arrow
 from shardmill.store.records import Record
 
 MISSING_ID, UNSEEN_ID, FIRST_TOKEN_ID = 0, 1, 2
@@ -155,5 +155,4 @@ def write_vocabulary(folder: StorePath, name: str, counts: pa.Table) -> None:
 
 def read_vocabulary(folder: StorePath, name: str) -> pa.Array:
     """Return a feature's tokens. The first has the id `FIRST_TOKEN_ID`."""
-    with open_arrow(vocabulary_path(folder, name)) as file:
-        return pa.ipc.open_file(file).read_all()["token"].combine_chunks()
+    return read_arrow(vocabulary_path(folder, name)).read_all()["token"].combine_chunks()

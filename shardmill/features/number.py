@@ -13,6 +13,7 @@ from shardmill.arrays import floats, lengths_of, once_per_count, pad
 from shardmill.dataset.columns import Column
 from shardmill.features.base import FeatureType, ListType, Lookup, Merged, Tensor, warn_of_no_values
 from shardmill.features.fitted import FittedFeature
+from shardmill.features.vocabulary import Vocabulary
 from shardmill.reading.fields import Field
 from shardmill.spec.features import NumberList, Scaled
 from shardmill.statistics import Merger, QuantileSketch, inlier_range, signed_log
@@ -41,7 +42,7 @@ class NumberType(FeatureType[Scaled]):
     def columns(self, name: str, fit: FittedFeature) -> list[Column]:
         return [Column.plain(name, "number", "float32")]
 
-    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
+    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         return [once_per_count(lambda values: scaled(values, fit), floats(cells))]
 
     def graph(self, raw: Tensor, fit: FittedFeature, lookup: Lookup | None) -> list[Tensor]:
@@ -74,7 +75,7 @@ class NumberListType(ListType):
             return super().fit(name, options, merged)
         return self.item.fit(name, options, merged).model_copy(update={"shape": tuple(options.shape)})
 
-    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
+    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         if fit.padded:
             return super().encode(cells, fit, vocabulary)
         values, _ = pad(floats(cells.flatten()), lengths_of(cells), fit.length, np.nan)

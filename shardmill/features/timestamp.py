@@ -11,6 +11,7 @@ from shardmill.dataset.columns import Column
 from shardmill.features.base import FeatureType, Lookup, Merged, Tensor
 from shardmill.features.fitted import FittedFeature
 from shardmill.features.number import fit_scaling, scaled, scaled_in_graph
+from shardmill.features.vocabulary import Vocabulary
 from shardmill.reading.fields import Field
 from shardmill.spec.features import Timestamp
 from shardmill.statistics import Merger, QuantileSketch
@@ -41,7 +42,7 @@ class TimestampType(FeatureType[Timestamp]):
     def columns(self, name: str, fit: FittedFeature) -> list[Column]:
         return [Column.plain(name, "number", "float32", (1 + 2 * len(_CYCLES),))]
 
-    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
+    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         seconds = floats(cells)
         waves = [wave(angle) for angle in _angles(seconds) for wave in (np.sin, np.cos)]
         parts = np.stack([scaled(seconds, fit), *waves], axis=1, dtype=np.float32)

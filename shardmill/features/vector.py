@@ -6,6 +6,7 @@ import pyarrow as pa
 from shardmill.dataset.columns import Column
 from shardmill.features.base import FeatureType, Lookup, Tensor
 from shardmill.features.fitted import FittedFeature, RawInput
+from shardmill.features.vocabulary import Vocabulary
 
 
 class VectorType(FeatureType):
@@ -18,7 +19,7 @@ class VectorType(FeatureType):
     def columns(self, name: str, fit: FittedFeature) -> list[Column]:
         return [Column.plain(name, "number", "float32", self.raw_input(fit).shape)]
 
-    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: pa.Array | None) -> list[np.ndarray]:
+    def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         return [cells.flatten().to_numpy().reshape(-1, cells.type.list_size)]
 
     def raw_input(self, fit: FittedFeature) -> RawInput:

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.files import StorePath, atomically, open_arrow
+from shardmill.storage.files import StorePath, atomically, read_arrow
 
 
 def write_chunk(path: StorePath, rows: pa.RecordBatch, numbers: Collection[str]) -> None:
@@ -18,8 +18,7 @@ def write_chunk(path: StorePath, rows: pa.RecordBatch, numbers: Collection[str])
 
 def read_chunk(path: StorePath) -> pa.RecordBatch:
     """Return the rows of a chunk."""
-    with open_arrow(path) as file:
-        return pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False)).get_batch(0)
+    return read_arrow(path).read_next_batch()
 
 
 def _narrowed(column: pa.Array) -> pa.Array:

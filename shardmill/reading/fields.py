@@ -210,6 +210,11 @@ class Reading:
         """The fields that are read of the source itself, with the keys and times of any lookups."""
         return tuple({part.name: part for field in self.fields for part in field.own_parts}.values())
 
+    @cached_property
+    def needs_tensorflow(self) -> bool:
+        """Whether reading may import TensorFlow, which decodes images."""
+        return any(field.kind == "image" for field in self.fields)
+
     @property
     def is_final(self) -> bool:
         """Whether later stages take the rows as they are read, so that they need statistics."""

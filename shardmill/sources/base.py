@@ -4,6 +4,7 @@ A source is read in three sizes. A *partition*, such as one file, is what is cac
 a partition that one worker reads. A *batch* is the part of a piece that is in memory at once.
 """
 
+import functools
 import re
 import unicodedata
 from abc import ABC, abstractmethod
@@ -15,6 +16,7 @@ from typing import Any, ClassVar, Self
 
 import pyarrow as pa
 
+from shardmill import limits
 from shardmill.errors import DataError, ShardmillError, changed_while_read, listing, shown
 from shardmill.limits import MIB
 from shardmill.sources.compression import uncompressed
@@ -246,6 +248,7 @@ def damage_explained(name: str, what: str, *errors: type[Exception]) -> Iterator
         raise DataError(f"{name} is not a readable {what} ({error}). Export it again.") from None
 
 
+@functools.lru_cache(maxsize=limits.COLUMNS)
 def plain_name(name: str) -> str:
     """Return a column name without what differs from one export to the next: letter case and spacing."""
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFC", name).strip().casefold())

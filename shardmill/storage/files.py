@@ -142,8 +142,9 @@ def atomically(path: StorePath, last: str | None = None) -> Iterator[Path]:
     try:
         yield scratch
         scratch.replace(path)
-    finally:
+    except BaseException:
         remove(scratch)
+        raise
 
 
 def _upload(source: Path, target: ObjectPath) -> None:
@@ -218,6 +219,18 @@ def open_arrow(path: StorePath) -> Any:
     import pyarrow as pa
 
     return pa.PythonFile(path.open("rb"), "r") if isinstance(path, ObjectPath) else pa.memory_map(str(path))
+
+
+def read_arrow(path: StorePath) -> Any:
+    """Return a reader of an Arrow file's batches, in order.
+
+    It takes the file as the stream that follows its 8 bytes of magic. Arrow's reader of files would fetch the
+    footer through another thread, which takes longer than reading a small file.
+    """
+    import pyarrow as pa
+
+    with open_arrow(path) as file:
+        return pa.ipc.open_stream(file.read_buffer()[8:], options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
 def write_json(path: StorePath, value: Any, indent: int | None = None) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardmill.arrays import floats, once_per_count
+from shardmill.arrays import distinct, floats, once_per_count
 from shardmill.statistics import signed_log
 
 
@@ -44,3 +44,13 @@ def test_floats_round_as_arrow_does(nulls):
     ):
         expected = cells.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         np.testing.assert_array_equal(floats(cells), expected, strict=True)
+
+
+@pytest.mark.parametrize("start", [0, 3, 8, 13])
+def test_nulls_are_found_in_a_slice_that_starts_at_any_bit(start):
+    cells = [None if n % 3 == 0 or n % 7 == 0 else n % 5 for n in range(40)]
+    wanted = cells[start : start + 21]
+    numbers = floats(pa.array(cells).slice(start, 21))
+    np.testing.assert_array_equal(numbers, [np.nan if each is None else each for each in wanted])
+    tokens = pa.DictionaryArray.from_arrays(pa.array(cells, pa.int8()), list("abcde")).slice(start, 21)
+    assert distinct(tokens)[1].tolist() == [5 if each is None else each for each in wanted]

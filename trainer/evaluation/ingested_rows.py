@@ -19,11 +19,12 @@ from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.features.output_values import single_values
 from shardmill.labels.registry import task_of
 from shardmill.labels.tally import Scored
+from shardmill.reading.chunks import read_chunk
 from shardmill.reading.images import pixels_of
 from shardmill.reading.tfx_schema import INPUT_PREFIX
 from shardmill.serving.loaded_model import LoadedModel, in_calls
 from shardmill.serving.served import signature_name
-from shardmill.storage.files import StorePath, open_arrow
+from shardmill.storage.files import StorePath
 
 from ..base import Chunks, Feeds
 from ..export.serving_inputs import UserFnTransform
@@ -35,8 +36,7 @@ def read_rows(chunks: Chunks, made_bytes: int = 1) -> Iterator[pa.RecordBatch]:
     `made_bytes` is the size of what the model makes of each row.
     """
     for path in chunks:
-        with open_arrow(path) as file:
-            yield from in_calls(pa.ipc.open_file(file).get_batch(0), made_bytes)
+        yield from in_calls(read_chunk(path), made_bytes)
 
 
 class Exported(LoadedModel):

@@ -16,6 +16,7 @@ from shardmill.spec.sources import Quotes
 _QUOTE, _SPACE, _LF, _CR = b'" \n\r'
 # Text has commas of its own, so a line or two of a cell such as an address can look like rows by chance.
 _LEAST_SWALLOWED_WITH_COMMAS = 3
+_CACHED_BYTES = 2**18  # a comparison of so many stays in the processor's cache
 
 
 class QuotedSpans:
@@ -197,7 +198,9 @@ class QuotedSpans:
         return lines[(starts < len(self._bytes)) & (first_bytes != _LF) & (first_bytes != _CR)]
 
 
-def count_lines(data: bytes) -> int:
-    """Return the number of line ends, whether they are LF, CRLF or CR."""
-    feeds = int(np.count_nonzero(np.frombuffer(data, np.uint8) == _LF))
-    return feeds + data.count(b"\r") - data.count(b"\r\n") if b"\r" in data else feeds
+def count_lines(data: bytes, end: int | None = None) -> int:
+    """Return the number of line ends before the position `end`, whether they are LF, CRLF or CR."""
+    counted = np.frombuffer(data, np.uint8)[:end]
+    parts = (counted[start : start + _CACHED_BYTES] for start in range(0, len(counted), _CACHED_BYTES))
+    feeds = sum(int(np.count_nonzero(part == _LF)) for part in parts)
+    return feeds + data.count(b"\r", 0, end) - data.count(b"\r\n", 0, end) if b"\r" in data else feeds

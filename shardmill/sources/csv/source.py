@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
 from shardmill import limits, progress
+from shardmill.arrays import flags
 from shardmill.errors import DataError, listing
 from shardmill.sources.base import PIECE_BYTES, RAGGED, Batch, FileSource, Partition, Reject, match_columns
 from shardmill.sources.compression import is_compressed
@@ -81,7 +82,7 @@ class CsvSource(FileSource):
             run = next(runs, None)
             while run:
                 (part, data), run = run, next(runs, None)
-                yield (self._parse if run else self._parse_last)(partition, part, data, columns)
+                yield (self._parse if run else self._parse_last)(partition, part, data[: part.size], columns)
         else:
             with partition.location.open("rb") as file:
                 file.seek(piece.start_byte)
@@ -110,7 +111,7 @@ class CsvSource(FileSource):
         return QuotedSpans(data, layout.delimiter, self.spec.trim is not False, layout.quotes)
 
     def _cut(self, partition: Partition, layout: CsvLayout) -> Iterator[tuple[_Piece, bytes]]:
-        """Yield the file in runs of whole rows: where each lies, and its bytes."""
+        """Yield the file in runs of whole rows: where each lies, and bytes that start with it."""
         start, line, rest = layout.start_byte, layout.start_line, b""
         with self.open_text(partition, layout.encoding) as stream:
             stream.read(start)
@@ -118,10 +119,9 @@ class CsvSource(FileSource):
                 data = rest + fresh
                 refuse_lost_blocks(partition.name, data, line)
                 end = self._spans(data, layout).last_row_end() if len(fresh) == PIECE_BYTES else len(data)
-                data, rest = data[:end], data[end:]
-                if data:
+                if end:
                     yield _Piece(layout, start, line, end), data
-                start, line = start + end, line + count_lines(data)
+                start, line, rest = start + end, line + count_lines(data, end), data[end:]
                 if len(rest) > limits.RECORD_BYTES:
                     raise DataError(
                         f"{partition.name}, line {line + 1}: the row is longer than the limit of "
@@ -255,7 +255,11 @@ def _filler_rows(rows: pa.RecordBatch, layout: CsvLayout) -> np.ndarray:
 
     In a file of only one column, a cell that equals the column's name may well be data, and stays.
     """
-    blank = header = np.arange(rows.num_rows)
+    first = pc.utf8_trim(rows.column(0), f"{_BLANKS}\ufeff")
+    signs = pa.array([None, "", rows.schema.names[0].strip(f"{_BLANKS}\ufeff")], first.type)
+    blank = header = np.flatnonzero(flags(pc.is_in(first, signs)))
+    if not blank.size:
+        return blank
     for name, column in zip(rows.schema.names, rows.columns, strict=True):
         if blank.size:
             cells = pc.utf8_trim(column.take(blank), _BLANKS).fill_null("")

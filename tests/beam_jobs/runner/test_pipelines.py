@@ -10,6 +10,7 @@ from shardmill._beam_jobs import ingest
 from shardmill._beam_jobs.runner import pipelines
 from shardmill._beam_jobs.runner.pipelines import Packer, read_parcels, write_parcels
 from shardmill.errors import TransientError
+from shardmill.spec.load import make_spec
 from shardmill.statistics import TokenCounter
 from tests.support.building import build
 from tests.support.commands import write_part
@@ -94,3 +95,11 @@ def test_many_tasks_go_through_a_few_files_without_what_they_share(tmp_path):
     there = pickle.loads(pickle.dumps(packer))
     found = {name: there.unpack(task) for file in names for name, task in read_parcels(tmp_path, (file, b""))}
     assert all(found[str(n)][2] == n for n in range(20_000)) and found["19999"][0] == source
+
+
+def test_many_tasks_travel_in_lots_and_their_results_keep_their_order(tmp_path, monkeypatch):
+    parcels, pack = [], Packer.pack
+    monkeypatch.setattr(Packer, "pack", lambda packer, lot: parcels.append(lot) or pack(packer, lot))
+    spec = make_spec(SPEC | {"runner": {"workers": 1}}, tmp_path)
+    assert pipelines.map_in_beam(spec, "Spell", str, range(1000)) == [str(n) for n in range(1000)]
+    assert 32 <= len(parcels) < 40

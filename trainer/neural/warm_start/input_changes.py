@@ -10,6 +10,7 @@ import pyarrow as pa
 from shardmill.dataset.columns import Column
 from shardmill.features.category import token_ids
 from shardmill.features.fitted import FIRST_TOKEN_ID, UNSEEN_ID, Fitted, FittedFeature, read_vocabulary
+from shardmill.features.vocabulary import Vocabulary
 from shardmill.spellings import one_spelling
 from shardmill.storage.files import StorePath
 
@@ -98,7 +99,9 @@ def _old_ids(
     ids = [np.arange(FIRST_TOKEN_ID)]
     if new.vocabulary_size:
         tokens = one_spelling(read_vocabulary(new_folder, name))
-        vocabulary = one_spelling(read_vocabulary(old_folder, name)) if old.vocabulary_size else None
+        vocabulary = (
+            Vocabulary(one_spelling(read_vocabulary(old_folder, name))) if old.vocabulary_size else None
+        )
         each_once = pa.DictionaryArray.from_arrays(np.arange(len(tokens)), tokens)
         ids.append(token_ids(each_once, vocabulary, old))
     if not old.hash_buckets:
