@@ -18,7 +18,7 @@ from shardmill.errors import DataError
 from shardmill.reading.chunks import read_chunk, write_chunk
 from shardmill.reading.jobs import PredictTask
 from shardmill.reading.typed_rows import PartitionReader, set_aside
-from shardmill.serving.loaded_model import LoadedModel
+from shardmill.serving.bulk_model import BulkModel
 from shardmill.serving.scoring import score_rows
 from shardmill.sources.base import Partition, Reject, too_many_rejected
 from shardmill.spec.pipeline import Spec
@@ -33,7 +33,7 @@ from .table_search import searching
 
 _USABLE = "@usable"
 _LOADING = threading.Lock()  # so that the threads share one copy of the model
-_load = functools.lru_cache(maxsize=1)(LoadedModel)
+_load = functools.lru_cache(maxsize=1)(BulkModel)
 
 
 @dataclass(frozen=True)

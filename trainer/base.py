@@ -68,8 +68,8 @@ class Predictor(ABC):
         """Return the graph's variables and tables, by the SavedModel's attribute that is to hold them."""
 
     @abstractmethod
-    def leave_for_warm_starts(self, analyzed: Artifact, saved: Path) -> None:
-        """Add to the SavedModel folder `saved` what a later `fit` needs if that is its `warm_from`."""
+    def leave_for_warm_starts(self, folder: Path) -> None:
+        """Add to a SavedModel's `folder`, which has the transform, what a `fit` needs of `warm_from`."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from .evaluation.importance import importance
 from .evaluation.ingested_rows import Truth
 from .evaluation.scoring import Scorer
 from .evaluation.slices import SlicedRows, slice_metrics
-from .export.saved_model import export
+from .export.saved_model import export, leave_transform
 from .export.user_inputs import UserInputs
 from .gpus import choose_gpus
 from .learners import LEARNERS
@@ -79,7 +79,7 @@ def evaluate(
         _served(spec, fitted, computed or {}, dialect).model_copy(update={"threshold": task.threshold}).save(
             saved
         )
-        predictor.leave_for_warm_starts(replace(analyzed, folder=fit), saved)
+        predictor.leave_for_warm_starts(leave_transform(fitted, replace(analyzed, folder=fit), saved))
         sliced = SlicedRows(task, Truth(fit), chunks, rows, scorer.scored("eval"))
         details["slices"] = slice_metrics(spec, sliced, list(info.importance or ())) if chunks else {}
     write_json(folder / DETAILS, {"version": 1, **details})

@@ -67,4 +67,5 @@ class EpochOrder:
                 first = np.searchsorted(self._edges, lane_start + begin, "right") - 1
                 last = np.searchsorted(self._edges, lane_start + end)
                 rows = self._permutation(end - begin, lane + 1, number)[max(0, skip - begin) :]
-                yield Window(self._blocks[first:last], rows + (lane_start + begin - self._edges[first]))
+                rows += lane_start + begin - self._edges[first]
+                yield Window(self._blocks[first:last], rows)

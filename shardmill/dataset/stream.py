@@ -107,6 +107,10 @@ class _Lane:
         self._windows = windows
         self._rest: Packed = {}  # what is left of the present window
 
+    def rows_at_hand(self) -> int:
+        """Return how many rows are left of the present window, or 0 between windows."""
+        return row_count(self._rest) if self._rest else 0
+
     def take(self, count: int) -> Iterator[Packed]:
         """Yield the lane's next `count` rows, as views of its windows."""
         while count:
@@ -149,17 +153,26 @@ class _HeldBlocks:
 
     def take(self, rows: np.ndarray) -> Packed:
         """Return a copy of the rows at the given positions, counted through all the blocks."""
-        sizes, taken = self._sizes, {}
-        blocks = np.repeat(np.arange(len(sizes)), sizes).take(rows)
-        within = rows - offsets_of(sizes).take(blocks)
+        places, taken = self._places(rows), {}
         for group in self._layout.groups:
             array = self._arrays[group.name]
-            values = array.reshape(math.prod(array.shape[:3]), *group.first.shape)
-            places = blocks * (len(group.members) * self._longest) + within
             taken[group.name] = _pooled_empty(group.shape(len(rows)), group.stored)
+            # Copied together first, a column lies in the processor's cache and is shuffled twice as fast.
+            together = _pooled_empty(array[:, 0].shape, array.dtype) if group.members[1:] else array
+            values = together.reshape(len(array) * self._longest, *group.first.shape)
             for member, column in enumerate(taken[group.name]):
-                values[member * self._longest :].take(places, axis=0, out=column, mode="clip")
+                if together is not array:
+                    np.copyto(together, array[:, member])
+                values.take(places, axis=0, out=column, mode="wrap")
         return taken
+
+    def _places(self, rows: np.ndarray) -> np.ndarray:
+        """Return the rows' positions if the room that short blocks leave unused is counted too."""
+        gaps = offsets_of(self._longest - self._sizes)[:-1]
+        if not gaps[-1]:
+            return rows
+        before = np.repeat(gaps.astype(np.min_scalar_type(gaps[-1])), self._sizes).take(rows, mode="wrap")
+        return np.add(rows, before, out=_pooled_empty(rows.shape, np.intp), casting="unsafe")
 
 
 class SplitStream:
@@ -205,11 +218,14 @@ class SplitStream:
         lanes = [_Lane(ahead(loaders, self._load, self._windows(lane), 1)) for lane in request.own_lanes]
         batch_bytes = request.worker_batch_size * int(self._index["bytes"].sum()) / self._rows
         stride = max(1, int(_RUN_BYTES // batch_bytes))
-        for _, start in self._epochs():
-            for step in range(start, self._epoch_steps, stride):
+        for _, step in self._epochs():
+            while step < self._epoch_steps:
                 count = min(stride, self._epoch_steps - step)
+                if len(lanes) == 1:  # a run within one window needs no copy
+                    count = min(count, max(1, lanes[0].rows_at_hand() // share))
                 wanted = [int(np.clip(size - step * share, 0, count * share)) for size in sizes]
                 yield Run(self._gather(lanes, wanted), count)
+                step += count
 
     def _epochs(self) -> Iterator[tuple[int, int]]:
         """Yield each epoch's number, and the step within it at which to begin."""
@@ -244,7 +260,6 @@ class SplitStream:
         places = (each.tolist() for each in (shards, entries["offset"], entries["bytes"], entries["xxh3_64"]))
         for block, content in self._fetcher.fetch(sorted(map(Block, *places, itertools.count()))):
             held.put(block.position, content)
-        # Shuffling the whole window at once draws each column into the processor's cache only once.
         return held.take(window.rows)
 
 

@@ -72,29 +72,24 @@ def read_tensors(
                         parts = (
                             (each, run.packed[each.name][:, start : start + steps * rows]) for each in groups
                         )
-                        yield steps, *(_by_batch(group, part, steps, rows) for group, part in parts)
+                        yield tuple(_by_batch(group, part, steps, rows) for group, part in parts)
         except Exception as fault:
             if on_fault:
                 on_fault(fault)
             raise
 
-    def steps_of(steps: tf.Tensor, *arrays: tf.Tensor) -> tf.data.Dataset:
-        """Cut one run into its batches, in TensorFlow's own threads."""
+    def steps_of(*arrays: tf.Tensor) -> tf.data.Dataset:
+        """Cut one run into its batches, which share its memory."""
+        tensors: dict[str, tf.Tensor] = {}
+        for group, array in zip(groups, arrays, strict=True):
+            columns = tf.unstack(tf.cast(array, tensor_dtype(group.first)))
+            tensors.update(zip(group.names, columns, strict=True))
+        features = {name: tensors[name] for name in wanted}
+        targets = tuple(features.pop(name) for name in ("label", "weight") if name in features)
+        return tf.data.Dataset.from_tensor_slices((features, *targets) if targets else features)
 
-        def batch(step: tf.Tensor) -> Any:
-            tensors: dict[str, tf.Tensor] = {}
-            for group, array in zip(groups, arrays, strict=True):
-                part = tf.cast(array[step], tensor_dtype(group.first))
-                tensors.update(zip(group.names, tf.unstack(part), strict=True))
-            features = {name: tensors[name] for name in wanted}
-            targets = tuple(features.pop(name) for name in ("label", "weight") if name in features)
-            return (features, *targets) if targets else features
-
-        return tf.data.Dataset.range(steps).map(batch)
-
-    signature = map(_packed_spec, groups)
-    batches = tf.data.Dataset.from_generator(runs, output_signature=(tf.TensorSpec((), tf.int64), *signature))
-    batches = batches.prefetch(1).flat_map(steps_of)
+    batches = tf.data.Dataset.from_generator(runs, output_signature=tuple(map(_packed_spec, groups)))
+    batches = batches.prefetch(2).flat_map(steps_of)
     length = tf.data.INFINITE_CARDINALITY if stream.total_steps is None else stream.total_steps
     options = tf.data.Options()
     # A batch is too small to split among threads, and there is no parallelism to tune.
@@ -102,18 +97,18 @@ def read_tensors(
     options.autotune.enabled = False
     # Each worker's lanes are its shard already.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return batches.apply(tf.data.experimental.assert_cardinality(length)).prefetch(4).with_options(options)
+    return batches.apply(tf.data.experimental.assert_cardinality(length)).with_options(options)
 
 
 def _by_batch(group: Group, array: np.ndarray, steps: int, rows: int) -> np.ndarray:
-    """Copy a group's rows so that each batch lies together, and TensorFlow can cut it out without a copy."""
-    batches = array.reshape(len(array), steps, rows, *group.first.shape).swapaxes(0, 1)
+    """Return a group's rows by member and then by batch, as an array that TensorFlow takes without a copy."""
+    batches = array.reshape(len(array), steps, rows, *group.first.shape)
     return pooled_copy(batches, _handed_dtype(group.first).as_numpy_dtype)
 
 
 def _packed_spec(group: Group) -> tf.TensorSpec:
     """Describe what `_by_batch` gives."""
-    return tf.TensorSpec((None, len(group.members), None, *group.first.shape), _handed_dtype(group.first))
+    return tf.TensorSpec((len(group.members), None, None, *group.first.shape), _handed_dtype(group.first))
 
 
 def _handed_dtype(column: Column) -> tf.DType:

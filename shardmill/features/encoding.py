@@ -25,12 +25,17 @@ class Encoder:
 
     def __call__(self, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
         """Return an array for each of the dataset's columns, by name."""
+        cells = dict(zip(rows.schema.names, rows.columns, strict=True))
+        return self.features(cells) | encode_others(self._fitted, cells)
+
+    def features(self, cells: Mapping[str, pa.Array]) -> dict[str, np.ndarray]:
+        """Return the arrays of the model's inputs alone."""
         outputs: dict[str, np.ndarray] = {}
         for name, fit in self._fitted.features.items():
             kind = transform_type(fit)
-            arrays = kind.encode(rows[name], fit, self._vocabularies.get(name))
+            arrays = kind.encode(cells[name], fit, self._vocabularies.get(name))
             outputs.update(zip((each.name for each in kind.columns(name, fit)), arrays, strict=True))
-        return outputs | encode_others(self._fitted, dict(zip(rows.schema.names, rows.columns, strict=True)))
+        return outputs
 
 
 def encode_others(fitted: Fitted, cells: Mapping[str, pa.Array]) -> dict[str, np.ndarray]:

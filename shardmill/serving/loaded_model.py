@@ -28,8 +28,13 @@ def in_calls(rows: pa.RecordBatch, made_bytes: int = 1) -> Iterator[pa.RecordBat
     if 0 < rows.num_rows <= _LEAST_CALL_ROWS:
         return iter([rows])
     row_bytes = max(1, sum(map(_decoded_bytes, rows.columns)) // max(1, rows.num_rows))
-    step = max(_LEAST_CALL_ROWS, min(_CALL_ROWS, _CALL_BYTES // row_bytes, _MADE_BYTES // made_bytes))
+    step = call_rows(made_bytes, row_bytes)
     return (rows.slice(start, step) for start in range(0, rows.num_rows, step))
+
+
+def call_rows(made_bytes: int, raw_bytes: int = 1) -> int:
+    """Return how many rows of these sizes go into one call of a model."""
+    return max(_LEAST_CALL_ROWS, min(_CALL_ROWS, _CALL_BYTES // raw_bytes, _MADE_BYTES // made_bytes))
 
 
 def _decoded_bytes(cells: pa.Array) -> int:
@@ -74,6 +79,11 @@ class LoadedModel:
     def request(self, inputs: Mapping[str, pa.Array]) -> dict[str, tf.Tensor]:
         """Return the `arrays` of the inputs as the tensors that the model's functions take."""
         return {key: tf.constant(each, self.specs[key].dtype) for key, each in self.arrays(inputs).items()}
+
+    def outputs_in_calls(self, inputs: pa.RecordBatch) -> Iterator[dict[str, np.ndarray]]:
+        """Yield the outputs for any number of rows, call by call. They have a column for each of `fields`."""
+        for part in in_calls(inputs, self.made_bytes):
+            yield self.outputs_for(self.arrays(dict(zip(self.fields, part.columns, strict=True))))
 
     def outputs_for(self, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """Return the outputs of the serving signature for its inputs."""

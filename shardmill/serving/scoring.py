@@ -8,7 +8,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from shardmill.limits import MIB
-from shardmill.serving.loaded_model import LoadedModel, in_calls, row_bytes_of
+from shardmill.serving.loaded_model import LoadedModel, row_bytes_of
 
 # The model's outputs for one batch of scores.
 _BATCH_BYTES = 16 * MIB
@@ -29,7 +29,7 @@ def score_rows(
     for start in range(0, max(1, typed.num_rows), step):  # even no rows tell the columns' types
         rows, usable = typed.slice(start, step), is_usable[start : start + step]
         columns = {name: rows[name] if name in rows.schema.names else pa.nulls(len(rows)) for name in kept}
-        outputs = _outputs(model, rows.filter(usable))
+        outputs = _outputs(model, rows if usable.all() else rows.filter(usable))
         scores, metadata = {name: _as_cells(values) for name, values in outputs.items()}, None
         if "probability" in outputs and outputs["probability"].shape[1:] == (len(classes),):
             metadata = {"classes": json.dumps(classes, ensure_ascii=False)}
@@ -43,11 +43,7 @@ def score_rows(
 
 def _outputs(model: LoadedModel, rows: pa.RecordBatch) -> dict[str, np.ndarray]:
     """Return each output of the model's serving signature, in the order of their names."""
-    inputs = rows.select([field.name for field in model.fields.values()])
-    results = [
-        model.outputs_for(model.arrays(dict(zip(model.fields, part.columns, strict=True))))
-        for part in in_calls(inputs, model.made_bytes)
-    ]
+    results = list(model.outputs_in_calls(rows.select([field.name for field in model.fields.values()])))
     return {
         name: _joined([result[name] for result in results], spec)
         for name, spec in sorted(model.serve.structured_outputs.items())

@@ -21,6 +21,9 @@ from shardmill.storage.files import StorePath
 # TensorFlow reserves this folder of a SavedModel for files that it does not read itself.
 EXTRA = "assets.extra"
 RECORD = f"{EXTRA}/shardmill.json"
+# The fitted statistics and vocabularies, and whatever else a warm start needs.
+TRAINING = f"{EXTRA}/training"
+TRANSFORM_DIGEST = "transform.digest"  # in that folder
 
 
 @cache

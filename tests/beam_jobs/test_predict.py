@@ -1,6 +1,7 @@
 """`shardmill predict` against the trained Keras model on the shards."""
 
 import json
+from pathlib import Path
 
 import keras
 import numpy as np
@@ -14,7 +15,8 @@ import shardmill
 from shardmill._beam_jobs.predict import predict as predict_in_beam
 from shardmill._flows.cli import prediction
 from shardmill.errors import DataError, ShardmillError, SpecError
-from shardmill.serving import scoring
+from shardmill.reading.chunks import read_chunk
+from shardmill.serving import bulk_model, scoring
 from shardmill.serving.loaded_model import LoadedModel, in_calls
 from shardmill.spec.load import make_spec
 from tests.support.building import build
@@ -248,3 +250,25 @@ def test_a_call_is_sized_by_decoded_tokens_and_by_what_the_model_makes():
     assert longest_call(long) * 8000 <= 2**19
     assert longest_call(pa.ListArray.from_arrays(np.arange(5001), long)) * 8000 <= 2**19
     assert longest_call(short, made_bytes=5000 * 4) * 5000 * 4 <= 2**23
+
+
+@pytest.mark.training
+def test_many_rows_pass_over_the_graph_and_get_its_answers(tmp_path, monkeypatch):
+    pq.write_table(rows(200, 0), tmp_path / "train.parquet")
+    pq.write_table(rows(9000, 1), tmp_path / "eval.parquet")
+    spec = SPEC | {"model": {"type": "mlp"}, "dataset": {"float_dtype": "float16"}}
+    run = build(tmp_path, spec, until="publish")
+    folder = Path(run.summary["published_model"])
+    typed = read_chunk(next(run.store.root.glob("ingest/*/*-eval.arrow")))
+    usable = np.arange(len(typed)) != 5
+
+    def scores(model):
+        return pa.Table.from_batches(scoring.score_rows(model, typed, usable, ["id"]))
+
+    expected = scores(LoadedModel(folder))
+    monkeypatch.setattr(LoadedModel, "outputs_for", None)
+    monkeypatch.setattr(bulk_model, "_PART_BYTES", 1)
+    found = scores(bulk_model.BulkModel(folder))
+    assert found.select(["id", "prediction"]) == expected.select(["id", "prediction"]) and len(found) == 9000
+    probabilities = (each["probability"].combine_chunks().flatten() for each in (found, expected))
+    np.testing.assert_allclose(*probabilities, atol=1e-6)

@@ -18,7 +18,6 @@ from ..neural.checkpoints import assign, values_of
 from ..neural.loop import Training
 from ..neural.models import as_model, in_label_units
 from ..neural.predictor import KerasPredictor
-from ..neural.warm_start.start import leave_transform
 from ..survey import Source, Survey, take_survey
 from ..trees.growing import Grown
 from ..trees.learner import ForestPredictor, TreesLearner, tree_arrays
@@ -158,5 +157,5 @@ class _BlendPredictor(ForestPredictor):
         super().__init__(learner, learner._model(arrays), arrays)
         self._arrays = arrays
 
-    def leave_for_warm_starts(self, analyzed: Artifact, saved: Path) -> None:
-        leave_net(self._arrays, leave_transform(self._learner.fitted, analyzed, saved))
+    def leave_for_warm_starts(self, folder: Path) -> None:
+        leave_net(self._arrays, folder)

@@ -10,7 +10,6 @@ import numpy as np
 
 from shardmill.hooks.loading import running_user_code
 from shardmill.labels.base import Tensor
-from shardmill.store.artifacts import Artifact
 
 from ..base import Learner, Predictor
 from .backends.choice import outputs
@@ -58,5 +57,5 @@ class KerasPredictor(Predictor):
         weights = [each.value for each in self.model.variables]
         return {"weights": weights, "tables": outputs().tables(self.model)}
 
-    def leave_for_warm_starts(self, analyzed: Artifact, saved: Path) -> None:
-        leave_for_warm_starts(self.model, self._learner, analyzed, saved)
+    def leave_for_warm_starts(self, folder: Path) -> None:
+        leave_for_warm_starts(self.model, self._learner, folder)

@@ -113,5 +113,5 @@ class ForestPredictor(KerasPredictor):
         if "forest/roots" in arrays:
             self.batch_rows = min(self.batch_rows, max(_BATCH_NODES // arrays["forest/roots"].size, 1))
 
-    def leave_for_warm_starts(self, analyzed: Artifact, saved: Path) -> None:
+    def leave_for_warm_starts(self, folder: Path) -> None:
         """Leave nothing, since trees always start afresh."""

@@ -8,10 +8,9 @@ from typing import TYPE_CHECKING
 import keras
 
 from shardmill import progress
-from shardmill.features.fitted import Fitted, vocabulary_path
-from shardmill.serving.served import EXTRA, Served
-from shardmill.storage.files import StorePath, atomically, local_copy
-from shardmill.store.artifacts import Artifact
+from shardmill.features.fitted import Fitted
+from shardmill.serving.served import TRAINING, TRANSFORM_DIGEST, Served
+from shardmill.storage.files import StorePath, local_copy
 
 from ...base import Learner, TrainJob
 from ..backends.choice import is_jax
@@ -23,26 +22,12 @@ from .layout import Layout, trace
 if TYPE_CHECKING:
     from .graphs import PublishedGraphs
 
-# What a warm start needs lies inside the exported model, so a published version needs nothing else.
-_FOLDER = f"{EXTRA}/training"
-_LAYOUT, _TRANSFORM, _WEIGHTS = "layout.json", "transform.digest", "variables.npz"
+_LAYOUT, _WEIGHTS = "layout.json", "variables.npz"
 _NAMED = 8
 
 
-def leave_transform(fitted: Fitted, analyzed: Artifact, saved: Path) -> Path:
-    """Write the fitted statistics and vocabularies into a SavedModel's folder, and return where they are."""
-    (folder := saved / _FOLDER).mkdir(parents=True)
-    fitted.save(folder)
-    (folder / _TRANSFORM).write_text(analyzed.digest)
-    for name in fitted.with_vocabulary:
-        with atomically(vocabulary_path(folder, name)) as copy:
-            copy.write_bytes(vocabulary_path(analyzed.folder, name).read_bytes())
-    return folder
-
-
-def leave_for_warm_starts(model: keras.Model, learner: Learner, analyzed: Artifact, saved: Path) -> None:
-    """Write the model's layout and its transform into its SavedModel folder, `saved`."""
-    folder = leave_transform(learner.fitted, analyzed, saved)
+def leave_for_warm_starts(model: keras.Model, learner: Learner, folder: Path) -> None:
+    """Write the model's layout into its SavedModel's folder for training."""
     (folder / _LAYOUT).write_text(trace(model, learner.task.label).model_dump_json(), encoding="utf-8")
     if learner.spec.train.backend == "jax":  # which cannot read a SavedModel, and so needs a second copy
         write_arrays(folder / _WEIGHTS, values_of(model.variables))
@@ -50,11 +35,11 @@ def leave_for_warm_starts(model: keras.Model, learner: Learner, analyzed: Artifa
 
 def embedding_widths(published: StorePath) -> dict[str, int]:
     """Return the widths of a published version's embeddings, by input. Another learner's model has none."""
-    return _layout_of(published).embedding_widths() if (published / _FOLDER / _LAYOUT).exists() else {}
+    return _layout_of(published).embedding_widths() if (published / TRAINING / _LAYOUT).exists() else {}
 
 
 def _layout_of(published: StorePath) -> Layout:
-    return Layout.model_validate_json((published / _FOLDER / _LAYOUT).read_bytes())
+    return Layout.model_validate_json((published / TRAINING / _LAYOUT).read_bytes())
 
 
 @contextmanager
@@ -66,7 +51,7 @@ def fetched(version: StorePath, learner: str) -> Iterator[tuple[Path, Path]]:
     if Served.load(version).learner != learner:
         raise MisfitError("it is another type of model")
     with local_copy(version) as published:
-        yield published, published / _FOLDER
+        yield published, published / TRAINING
 
 
 def warm_start(model: keras.Model, fitted: Fitted, job: TrainJob) -> bool:
@@ -115,8 +100,8 @@ def changes_since(
 
     Raises MisfitError if the changes cannot be told.
     """
-    folder = published / _FOLDER
-    if (folder / _TRANSFORM).read_text() == job.analyzed.digest:
+    folder = published / TRAINING
+    if (folder / TRANSFORM_DIGEST).read_text() == job.analyzed.digest:
         return {each.name: Change() for each in comparable(old, new)}
     if not (old.user or new.user):
         return feature_changes(old, folder, new, job.analyzed.folder)
