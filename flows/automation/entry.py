@@ -1,20 +1,29 @@
 """Start a run from a command or from Python: bring up Prefect, and end with a summary whatever happens."""
 
+from __future__ import annotations
+
+import importlib
 import os
+import shutil
 import sys
-from collections.abc import Mapping
-from contextlib import ExitStack
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, TYPE_CHECKING, Any
 
 from shardmill import progress
-from shardmill.spec.load import GivenSpec
 
-from ..run.run import Run, current_run
 from ..workers.processes import keep_libraries_quiet
-from .servers import temporary_server
+from .servers import Server, temporary_server
+
+if TYPE_CHECKING:  # a server is to start before these are imported
+    from shardmill.spec.load import GivenSpec
+
+    from ..run.run import Run
 
 _NOT_RECORDED = "(not recorded)"  # an override or a dictionary may hold a secret
+_NEEDED_SOON = ("fastapi", "..report.page")  # Prefect imports the first as a flow starts
 
 
 def run(
@@ -25,7 +34,24 @@ def run(
     trial: str | None = None,
 ) -> dict[str, Any]:
     """Do what `shardmill.run` documents."""
-    return conduct(Run(), spec, until, force, overrides or {}, trial)
+    with _spare_server() as spare:
+        from ..run.run import Run
+
+        return conduct(Run(), spec, until, force, overrides or {}, trial, spare)
+
+
+@contextmanager
+def _spare_server() -> Iterator[Server | None]:
+    """Start a temporary server in case one is needed, since its start is most of a short run.
+
+    Only Prefect knows whether another is configured, and importing it takes about as long. The run's log is
+    not open yet, so the server has one of its own.
+    """
+    if "prefect" in sys.modules or os.environ.get("PREFECT_API_URL"):
+        yield None
+        return
+    with tempfile.TemporaryFile("a+", errors="replace") as output, temporary_server(output) as server:
+        yield server
 
 
 def conduct(
@@ -35,15 +61,18 @@ def conduct(
     force: str | None,
     overrides: Mapping[str, Any],
     trial: str | None,
+    spare: Server | None = None,
 ) -> dict[str, Any]:
     """Take a run from opening its spec to its summary, and raise its failure if it has one."""
+    from ..run.run import current_run
+
     progress.listen(this.display.show)
     token = current_run.set(this)
     try:
         with this.opened(spec, until, force, overrides, trial):
             recorded = dict.fromkeys(overrides, _NOT_RECORDED)
             path = _NOT_RECORDED if isinstance(spec, Mapping) else str(Path(spec).absolute())
-            _run_flow(this, path, until, force, recorded, trial)
+            _run_flow(this, spare, path, until, force, recorded, trial)
     except Exception as error:
         if this.is_settled and this.failure is None:
             progress.emit(progress.Note(f"The run's end was not recorded: {type(error).__name__}.", True))
@@ -63,17 +92,18 @@ def conduct(
     return this.summary.as_json()
 
 
-def _run_flow(this: Run, *parameters: Any) -> None:
+def _run_flow(this: Run, spare: Server | None, *parameters: Any) -> None:
     """Import Prefect, find or start a server, and call the flow with these parameters."""
     keep_libraries_quiet()
     log = this.worker.log
-    # Only Prefect knows whether a server is configured, and one can start in the time that its import takes.
-    may_need_one = "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL")
     with ExitStack() as stack:
-        spare = stack.enter_context(temporary_server(log)) if may_need_one else None
+        if spare:
+            stack.callback(_retire, spare, log)
         from .flow import pipeline
         from .prefect_setup import logging_to, prefect_server, wait_until_recorded
 
+        for name in _NEEDED_SOON:  # while there is only the server to wait for
+            importlib.import_module(name, __package__)
         stack.enter_context(logging_to(log))
         temporary = stack.enter_context(prefect_server(log, spare))
         this.has_ui = not temporary
@@ -84,3 +114,11 @@ def _run_flow(this: Run, *parameters: Any) -> None:
         finally:
             if temporary and this.flow_run:
                 wait_until_recorded(this.flow_run, len(this.summary.stages))
+
+
+def _retire(server: Server, log: IO[str]) -> None:
+    """Stop the server, and add its output to the run's log."""
+    server.stop()
+    with suppress(OSError):  # a full disk
+        server.output.seek(0)
+        shutil.copyfileobj(server.output, log)

@@ -68,7 +68,7 @@ def prefect_server(log: IO[str], spare: Server | None = None) -> Iterator[bool]:
         is_temporary = not _point_at_lasting_server(stack)
         if is_temporary:
             server = spare or stack.enter_context(temporary_server(log))
-            server.wait_until_ready()
+            server.wait_until_ready(log)
             stack.enter_context(pointed_at(server.url, server.auth))
             stack.callback(drain)  # also after an error, since the server is about to go
         elif spare:

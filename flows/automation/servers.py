@@ -40,10 +40,17 @@ class Server:
     url: str
     auth: str | None
     child: Child
-    log: IO[str]
+    output: IO[str]
 
-    def wait_until_ready(self) -> None:
-        """Make the first request, at which the server opens its database, and wait for the answer."""
+    def stop(self) -> None:
+        """End the server, after a moment in which it may close its database."""
+        self.child.end(grace_seconds=3)
+
+    def wait_until_ready(self, log: IO[str]) -> None:
+        """Make the first request, at which the server opens its database, and wait for the answer.
+
+        `log` is where the user will find the server's output.
+        """
         import httpx
 
         try:
@@ -52,7 +59,7 @@ class Server:
             )
             health.raise_for_status()
         except httpx.HTTPError as error:
-            raise ShardmillError(f"Prefect's server did not start ({error}). See {self.log.name}.") from error
+            raise ShardmillError(f"Prefect's server did not start ({error}). See {log.name}.") from error
 
 
 def serve_ui(host: str, port: int, display: Display) -> None:
@@ -97,7 +104,7 @@ def lasting_server(host: str, port: int) -> Iterator[Server]:
         url = url_of(listener)
         write_json(_file("json"), {"version": _ADDRESS_VERSION, "url": url})
         with _serving(listener, "lasting", log, _ui_environment(url)) as server:
-            server.wait_until_ready()
+            server.wait_until_ready(log)
             yield server
 
 
@@ -170,7 +177,8 @@ def _serving(bound: socket.socket, kind: str, log: IO[str], variables: dict[str,
     # After this only the child listens, so a request waits for the server, or fails if that dies.
     with bound:
         child = Child(f"{__package__}.server_main", bound.fileno(), log, _RECORD_AT_ONCE | variables, [kind])
+    server = Server(url, variables.get(_AUTH), child, log)
     try:
-        yield Server(url, variables.get(_AUTH), child, log)
+        yield server
     finally:
-        child.end(grace_seconds=3)
+        server.stop()

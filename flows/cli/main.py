@@ -20,10 +20,8 @@ from shardmill.spec.pipeline import STAGES, Spec
 from ..automation import entry
 from ..plan.summary import RunSummary
 from ..run.display import Display
-from ..run.status import status
 from ..workers.processes import collect_seldom
 from ..workers.threads import interruptibly, is_work_left_behind
-from . import prediction, rollback, upkeep
 
 EXIT_STATUS = {"done": 0, "unchanged": 0, "failed": 1, "bad_spec": 2, "data_refused": 3, "not_published": 4}
 
@@ -130,6 +128,8 @@ def _run(options: argparse.Namespace, _: Display) -> None:
 
 def _status(options: argparse.Namespace, _: Display) -> None:
     """Say what a run would redo, and why."""
+    from ..run.status import status
+
     answer = interruptibly(lambda: status(_spec(options)))
     if options.json:
         print(json.dumps(answer.as_json()))
@@ -189,20 +189,26 @@ def _report(options: argparse.Namespace, _: Display) -> None:
 
 def _rollback(options: argparse.Namespace, display: Display) -> None:
     """Publish an earlier model again."""
-    display.finish(rollback.roll_back(_spec(options), options.to))
+    from .rollback import roll_back
+
+    display.finish(roll_back(_spec(options), options.to))
 
 
 def _verify(options: argparse.Namespace, display: Display) -> None:
     """Check every checksum in a spec's store."""
+    from .upkeep import verify
+
     display.begin("verify")
-    display.finish(upkeep.verify(_spec(options)))
+    display.finish(verify(_spec(options)))
 
 
 def _gc(options: argparse.Namespace, display: Display) -> None:
     """Free what no kept run needs."""
+    from .upkeep import collect_garbage
+
     if options.keep < 1:
         raise SpecError("--keep must be at least 1.")
-    display.finish(upkeep.collect_garbage(_spec(options), options.keep, options.dry_run))
+    display.finish(collect_garbage(_spec(options), options.keep, options.dry_run))
 
 
 def _init(options: argparse.Namespace, display: Display) -> None:
@@ -214,8 +220,10 @@ def _init(options: argparse.Namespace, display: Display) -> None:
 
 def _predict(options: argparse.Namespace, display: Display) -> None:
     """Score raw data with the published model."""
+    from .prediction import predict
+
     display.begin("predict")
-    display.finish(interruptibly(lambda: prediction.predict(_spec(options), options.data, options.output)))
+    display.finish(interruptibly(lambda: predict(_spec(options), options.data, options.output)))
 
 
 def _serve(options: argparse.Namespace, display: Display) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich import progress as bars
 from rich.console import Console
@@ -11,7 +12,9 @@ from shardmill import progress
 from shardmill.wording import printable
 
 from ..plan.summary import RunSummary, StageRecord
-from .status import Forecast
+
+if TYPE_CHECKING:  # it imports all the stages, which a command may want to put off
+    from .status import Forecast
 
 _MARKS = {"ran": ("✓", "green"), "cached": ("•", "cyan"), "failed": ("✗", "red")}
 _SHOWN_REASONS = 5
@@ -74,7 +77,7 @@ class Display:
         took = "cached" if record.status == "cached" else _duration(record.seconds)
         self._print((f"{mark} ", colour), (f"{stage:<12}", "bold"), (f"{took:>7}  ", "dim"), detail)
 
-    def forecast(self, forecast: Forecast) -> None:
+    def forecast(self, forecast: "Forecast") -> None:
         """Print what `status` has found."""
         for stage, each in forecast.stages.items():
             reasons = each.reasons[:_SHOWN_REASONS] + ["…"] * (len(each.reasons) > _SHOWN_REASONS)
