@@ -1,7 +1,8 @@
 """Write the built-in features' graphs as a standard tf.Transform output, with their statistics bound in."""
 
+import gzip
 import shutil
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -31,12 +32,12 @@ def write_transform(spec: Spec, fitted: Fitted, folder: StorePath) -> None:
     specs = {name: _tensor_spec(each) for name, each in (inputs | fitted.target_inputs).items()}
     with filling(folder) as local, scratch_folder(spec) as scratch:
         output, plain = transform_folder(local), Path(plainly_named(scratch))
-        files, joined = _write_vocabularies(spec, fitted, folder, plain), plain / _ALL_VOCABULARIES
-        with joined.open("wb") as file:  # gzip files that follow each other are one gzip file
-            file.writelines(each.path.read_bytes() for each in files)
+        files = _write_vocabularies(spec, fitted, folder, plain)
+        paths = [each.path for each in files]
+        assets = paths if len(paths) < _LEAST_SHARING else [_joined(paths, plain / _ALL_VOCABULARIES)]
 
         def preprocess(raw: _Tensors) -> _Tensors:
-            return _preprocess(fitted, VocabularyTable(files, joined), raw)
+            return _preprocess(fitted, VocabularyTable(files, assets), raw)
 
         # AutoGraph would rewrite all the code that this calls, which takes longer than tracing it.
         traced = tf.autograph.experimental.do_not_convert(preprocess)
@@ -44,8 +45,8 @@ def write_transform(spec: Spec, fitted: Fitted, folder: StorePath) -> None:
         analyze_in_place(traced, False, None, specs, plainly_named(output))
         if names := {each.feature: each.path.name for each in files}:  # for `vocabulary_by_name`
             layout = tft.TFTransformOutput
-            for each in files:
-                shutil.move(each.path, output / layout.TRANSFORM_FN_DIR / tf.saved_model.ASSETS_DIRECTORY)
+            for path in {*paths} - {*assets}:
+                shutil.move(path, output / layout.TRANSFORM_FN_DIR / tf.saved_model.ASSETS_DIRECTORY)
             write_json(output / layout.TRANSFORMED_METADATA_DIR / layout.ASSET_MAP, names)
 
 
@@ -57,6 +58,13 @@ def _write_vocabularies(spec: Spec, fitted: Fitted, folder: StorePath, target: P
         beam_worker_count(spec)
     ) as pool:  # most of the time goes to zlib, without the GIL
         return list(pool.map(write, fitted.with_vocabulary))
+
+
+def _joined(paths: Sequence[Path], target: Path) -> Path:
+    """Join gzip files into one. Each asset of a graph takes several milliseconds to save and to load."""
+    with gzip.open(target, "wb", compresslevel=1) as file:
+        file.writelines(gzip.decompress(each.read_bytes()) for each in paths)
+    return target
 
 
 def _tensor_spec(raw: RawInput) -> tf.TypeSpec:

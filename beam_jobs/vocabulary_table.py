@@ -36,16 +36,16 @@ class VocabularyFile:
 class VocabularyTable:
     """Holds all vocabularies, with a prefix on each token that tells whose it is.
 
-    A table or a file for each would take most of the time of saving and loading the graph. This one works
-    only once the graph has been saved and loaded, which is when it is filled.
+    A table for each would take most of the time of saving and loading the graph. This one works only once the
+    graph has been saved and loaded, which is when it is filled.
     """
 
-    def __init__(self, files: Sequence[VocabularyFile], joined: Path) -> None:
-        """Make the table of `files`, whose bytes the file `joined` holds one after another."""
+    def __init__(self, files: Sequence[VocabularyFile], assets: Sequence[Path]) -> None:
+        """Make the table of `files`, whose tokens the `assets` hold in the same order."""
         self._prefixes = {each.feature: f"{number} " for number, each in enumerate(files)}
         if files:
             with tf.init_scope():
-                filler = _FromFile(joined, [each.size for each in files], self._prefixes.values())
+                filler = _FromFiles(assets, [each.size for each in files], self._prefixes.values())
                 self._table = tf.lookup.StaticHashTable(filler, -1)
 
     def lookup(self, features: Sequence[str]) -> Lookup | None:
@@ -58,19 +58,19 @@ class VocabularyTable:
         return lambda tokens: self._table.lookup(tf.raw_ops.Add(x=prefix, y=tokens))
 
 
-class _FromFile(tf.lookup.KeyValueTensorInitializer.__base__):
+class _FromFiles(tf.lookup.KeyValueTensorInitializer.__base__):
     """Fills the table in one step. tf.Transform's own initializer goes token by token, on each trace."""
 
-    def __init__(self, path: Path, sizes: Sequence[int], prefixes: Iterable[str]) -> None:
+    def __init__(self, paths: Sequence[Path], sizes: Sequence[int], prefixes: Iterable[str]) -> None:
         super().__init__(tf.string, tf.int64)
-        self._asset = self._track_trackable(tf.saved_model.Asset(str(path)), path.name)
+        self._assets = [self._track_trackable(tf.saved_model.Asset(str(each)), each.name) for each in paths]
         self._sizes, self._prefixes = np.array(sizes), np.array([*prefixes], object)
 
     def initialize(self, table: tf.lookup.StaticHashTable) -> tf.Operation | None:
         if tf.executing_eagerly():
             return None
-        path, sizes = self._asset.asset_path, self._sizes
-        records = tf.raw_ops.TFRecordDataset(filenames=path, compression_type="GZIP", buffer_size=2**18)
+        paths, sizes = tf.stack([each.asset_path for each in self._assets]), self._sizes
+        records = tf.raw_ops.TFRecordDataset(filenames=paths, compression_type="GZIP", buffer_size=2**18)
         element = {"output_types": [tf.string], "output_shapes": [[None]]}
         whole = tf.raw_ops.BatchDataset(input_dataset=records, batch_size=sizes.sum(), **element)
         (tokens,) = tf.raw_ops.DatasetToSingleElement(dataset=whole, **element)

@@ -128,6 +128,8 @@ def test_the_encoder_equals_the_saved_graph(every_feature, rows):
 
 
 def test_many_like_features_share_operations_and_keep_their_own_statistics(tmp_path):
+    import tensorflow_transform as tft
+
     scalings = [
         (column, scale) for column in ("spread", "repeats", "big") for scale in ("z_score", "min_max")
     ]
@@ -147,6 +149,8 @@ def test_many_like_features_share_operations_and_keep_their_own_statistics(tmp_p
     assert_same(encoder, graph, inputs)
     kinds = [each.type for each in graph.transform_fn.graph.get_operations()]
     assert (kinds.count("LookupTableFindV2"), kinds.count("IsNan")) == (2, 2)
+    output = tft.TFTransformOutput(str(next(tmp_path.glob(".shardmill/analyze/*/transform"))))
+    assert output.vocabulary_by_name("c61") == [b"a", b"\xff\x00"]
 
 
 def test_tf_transform_gives_some_features_without_the_others(tmp_path):
