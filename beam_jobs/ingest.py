@@ -1,8 +1,7 @@
 """The Beam jobs that make typed copies of partitions: `ingest` from the sources, and `cut` from those copies.
 
 Workers ingest pieces, and leave a record of each in the partition's folder. The driver then joins the records
-into the artifact. A worker's task may therefore run twice, and an interrupted job loses little. On this
-machine, a partition of one piece needs no joining, and its worker commits it.
+into the artifact. A worker's task may therefore run twice, and an interrupted job loses little.
 """
 
 import itertools
@@ -94,8 +93,7 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     finally:
         if on_cluster:
             for_each(root, lambda task: task.partition.check_unchanged(), tasks)
-    committed = for_each(root, lambda task: task.slot.is_finished or _commit(task), tasks)
-    for task, is_committed in zip(tasks, committed, strict=True):
+    for task, is_committed in zip(tasks, for_each(root, _commit, tasks), strict=True):
         if not is_committed:
             raise TransientError(f"Something else changed the pieces of {task.partition.name}; run again.")
 
@@ -132,12 +130,8 @@ def _ingest_piece(piece: _Piece, reader: PartitionReader | None = None) -> list[
     task, left = piece.task, _read_record(piece.task, piece.number)
     is_done = left and left.piece == piece.identity and _is_whole(task, left)
     written = left if left and is_done else _read_piece(piece, reader)
-    if piece.count == 1 and not (piece.on_cluster or left):
-        commit_pieces(task.slot, [written])
-    else:
-        origin = {"piece": piece.identity, "count": piece.count, "plan": piece.plan, "stamps": _stamps(task)}
-        record = PieceRecord.model_validate(dict(written) | origin)
-        write_json(_record_path(task, piece.number), record.as_json())
+    origin = {"piece": piece.identity, "count": piece.count, "plan": piece.plan, "stamps": _stamps(task)}
+    write_json(_record_path(task, piece.number), PieceRecord.model_validate(dict(written) | origin).as_json())
     progress.emit(progress.Advance(0, piece.share))
     return []
 

@@ -164,6 +164,7 @@ class TokenCounter:
         self._held_size += _size(items)
         if self._held_size > 2 * self._capacity or len(self._held) > 1000:
             summed = self._sum()
+            pa.default_memory_pool().release_unused()  # the hash table's room, which Arrow would keep a while
             if _size(summed) > self._capacity and summed.num_rows > _SPILL_BUCKETS:
                 self._spill(summed)
             else:
@@ -173,7 +174,7 @@ class TokenCounter:
         """Return the counts in memory with each token once, and let go of them."""
         held = pa.Table.from_batches(self._held, _COUNTS)
         self._held, self._held_size = [], 0
-        encoded = held["token"].combine_chunks().dictionary_encode()
+        encoded = held["token"].dictionary_encode().combine_chunks()
         counts = np.zeros(len(encoded.dictionary), np.int64)
         np.add.at(counts, encoded.indices.to_numpy(), held["count"].to_numpy())
         return pa.table([encoded.dictionary, counts], _COUNTS.names)

@@ -253,5 +253,5 @@ def map_in_beam(
 
 def _keep_results(work: Callable[[Any], Any], folder: StorePath, numbered: tuple[int, Any]) -> list[Any]:
     number, lot = numbered
-    save(folder / str(number), list(map(work, lot)))
+    save(folder / str(number), [work(task) for task in lot])
     return []

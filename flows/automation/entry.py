@@ -47,10 +47,12 @@ def _spare_server() -> Iterator[Server | None]:
     Only Prefect knows whether another is configured, and importing it takes about as long. The run's log is
     not open yet, so the server has one of its own.
     """
-    if "prefect" in sys.modules or os.environ.get("PREFECT_API_URL"):
-        yield None
-        return
-    with tempfile.TemporaryFile("a+", errors="replace") as output, temporary_server(output) as server:
+    with ExitStack() as stack:
+        server = None
+        if "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL"):
+            with suppress(OSError):  # the run tries again if it needs one, and reports a failure as its own
+                output = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
+                server = stack.enter_context(temporary_server(output))
         yield server
 
 

@@ -28,12 +28,6 @@ _TUNING = {
     "TF_ENABLE_ONEDNN_OPTS": "1",  # off by default on AMD processors, where it doubles a convolution's speed
     "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",  # huge pages: large buffers cost far fewer page faults
 }
-# Each batch needs as much memory as the last. Arrow and glibc would return it, and fault it in again.
-_KEEPING_MEMORY = {
-    "MIMALLOC_PURGE_DELAY": "5000",
-    "MALLOC_MMAP_THRESHOLD_": str(2**26),
-    "MALLOC_TRIM_THRESHOLD_": str(2**27),
-}
 
 
 @dataclass(frozen=True)
@@ -41,7 +35,6 @@ class Needs:
     """What a module needs of the process that it runs in."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
-    tuning: Mapping[str, str] = field(default_factory=dict)  # variables that the user may override
     follows_train_backend: bool = False  # if not, Keras runs on TensorFlow, which exports and serves models
     preparation: str = ""  # a "module:function" to call once the first module is imported
 
@@ -52,7 +45,6 @@ NEEDS = {
     # tf.Transform asks for the legacy Keras, but only after TensorFlow has spent seconds importing the other.
     BEAM: Needs(
         {"CUDA_VISIBLE_DEVICES": "", "OPENBLAS_NUM_THREADS": "1", "TF_USE_LEGACY_KERAS": "1"},
-        tuning=_KEEPING_MEMORY,
         preparation=f"{BEAM}.runner.forks:start_forks",
     ),
     "_trainer.train_stage": Needs(follows_train_backend=True),
@@ -63,13 +55,9 @@ def _needs_of(module: str) -> Needs:
     return NEEDS.get(module) or NEEDS.get(module.partition(".")[0], Needs())
 
 
-def tuning_variables(module: str = "") -> dict[str, str]:
-    """Return the variables that speed up a child that runs `module`, except those that the user has set."""
-    return {
-        name: value
-        for name, value in (_TUNING | dict(_needs_of(module).tuning)).items()
-        if name not in os.environ
-    }
+def tuning_variables() -> dict[str, str]:
+    """Return the variables that speed a child up, except those that the user has set."""
+    return {name: value for name, value in _TUNING.items() if name not in os.environ}
 
 
 def environment_for(module: str, train: TrainSpec) -> dict[str, str]:
@@ -105,7 +93,7 @@ class Worker:
             return
         self.stop()
         self._connection, theirs = multiprocessing.Pipe()
-        variables = tuning_variables(modules[0]) | environment
+        variables = tuning_variables() | environment
         arguments = [_needs_of(modules[0]).preparation, *modules]
         with theirs:
             self._child = Child(f"{__package__}.worker_main", theirs.fileno(), self.log, variables, arguments)

@@ -18,7 +18,8 @@ def write_chunk(path: StorePath, rows: pa.RecordBatch, numbers: Collection[str])
 
 def read_chunk(path: StorePath) -> pa.RecordBatch:
     """Return the rows of a chunk."""
-    return read_arrow(path).read_next_batch()
+    (rows,) = read_arrow(path)
+    return rows
 
 
 def _narrowed(column: pa.Array) -> pa.Array:

@@ -30,6 +30,7 @@ from shardmill.storage.objects.requests import PARALLEL_REQUESTS
 StorePath = Path | ObjectPath
 
 PARTIAL_SUFFIX = ".partial"
+_ARROW_MARK = b"ARROW1"  # ends an Arrow file, and padded to 8 bytes starts it
 # The checksums of big uploads by their URL and version, so that `describe_file` need not download them.
 _UPLOADED: dict[tuple[str, str], str] = {}
 _PLAIN_NAME = re.compile(r"[\w .,+=@-]*", re.ASCII)
@@ -224,13 +225,18 @@ def open_arrow(path: StorePath) -> Any:
 def read_arrow(path: StorePath) -> Any:
     """Return a reader of an Arrow file's batches, in order.
 
-    It takes the file as the stream that follows its 8 bytes of magic. Arrow's reader of files would fetch the
+    It takes the file as the stream that lies between its marks. Arrow's reader of files would fetch the
     footer through another thread, which takes longer than reading a small file.
     """
     import pyarrow as pa
 
     with open_arrow(path) as file:
-        return pa.ipc.open_stream(file.read_buffer()[8:], options=pa.ipc.IpcReadOptions(use_threads=False))
+        content = file.read_buffer()
+    if (
+        content[-len(_ARROW_MARK) :].to_pybytes() != _ARROW_MARK
+    ):  # a power cut may leave zeros at a file's end
+        raise ShardmillError(f"{path} is damaged. Run `shardmill verify`, and then run again.")
+    return pa.ipc.open_stream(content[8:], options=pa.ipc.IpcReadOptions(use_threads=False))
 
 
 def write_json(path: StorePath, value: Any, indent: int | None = None) -> None:

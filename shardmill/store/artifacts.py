@@ -118,11 +118,6 @@ class Slot:
         """The artifact's folder, which may not exist yet."""
         return self.root / self.kind / self.key
 
-    @property
-    def is_finished(self) -> bool:
-        """Whether the slot has been committed. Its record is not read."""
-        return (self.folder / RECORD).is_file()
-
     def find(self) -> Artifact | None:
         """Return the slot's artifact, or None if it is not finished. Its files are not checked."""
         return open_artifact(self.folder)

@@ -9,7 +9,7 @@ import pytest
 from shardmill._beam_jobs import ingest
 from shardmill._beam_jobs.runner import pipelines
 from shardmill._beam_jobs.runner.pipelines import Packer, read_parcels, write_parcels
-from shardmill.errors import TransientError
+from shardmill.errors import ShardmillError, TransientError
 from shardmill.spec.load import make_spec
 from shardmill.statistics import TokenCounter
 from tests.support.building import build
@@ -103,3 +103,8 @@ def test_many_tasks_travel_in_lots_and_their_results_keep_their_order(tmp_path, 
     spec = make_spec(SPEC | {"runner": {"workers": 1}}, tmp_path)
     assert pipelines.map_in_beam(spec, "Spell", str, range(1000)) == [str(n) for n in range(1000)]
     assert 32 <= len(parcels) < 40
+
+
+def test_a_task_that_raises_stop_iteration_fails_the_job(tmp_path):
+    with pytest.raises(ShardmillError, match="StopIteration"):
+        pipelines.map_in_beam(make_spec(SPEC, tmp_path), "Take", next, [iter([1]), iter([])])
