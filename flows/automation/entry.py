@@ -9,6 +9,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
@@ -24,6 +25,7 @@ if TYPE_CHECKING:  # a server is to start before these are imported
 
 _NOT_RECORDED = "(not recorded)"  # an override or a dictionary may hold a secret
 _NEEDED_SOON = ("fastapi", "..report.page")  # Prefect imports the first as a flow starts
+_spare: ContextVar[Server | None] = ContextVar("spare", default=None)
 
 
 def run(
@@ -34,25 +36,26 @@ def run(
     trial: str | None = None,
 ) -> dict[str, Any]:
     """Do what `shardmill.run` documents."""
-    with _spare_server() as spare:
+    with spare_server() as spare:
         from ..run.run import Run
 
         return conduct(Run(), spec, until, force, overrides or {}, trial, spare)
 
 
 @contextmanager
-def _spare_server() -> Iterator[Server | None]:
+def spare_server() -> Iterator[Server | None]:
     """Start a temporary server in case one is needed, since its start is most of a short run.
 
     Only Prefect knows whether another is configured, and importing it takes about as long. The run's log is
-    not open yet, so the server has one of its own.
+    not open yet, so the server has one of its own. A block inside another gets the same server.
     """
     with ExitStack() as stack:
-        server = None
-        if "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL"):
+        server = _spare.get()
+        if not server and "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL"):
             with suppress(OSError):  # the run tries again if it needs one, and reports a failure as its own
                 output = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
                 server = stack.enter_context(temporary_server(output))
+                stack.callback(_spare.reset, _spare.set(server))
         yield server
 
 

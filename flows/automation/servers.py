@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 from urllib.parse import urlsplit
 
 from shardmill import progress
@@ -19,8 +19,10 @@ from shardmill.storage.files import read_json, write_json
 from shardmill.storage.locks import holding
 
 from ..listening import listen, url_of
-from ..run.display import Display
 from ..workers.processes import Child, keep_libraries_quiet
+
+if TYPE_CHECKING:  # a server is to start before it is imported
+    from ..run.display import Display
 
 _START_SECONDS = 300  # a first start migrates the database
 _ADDRESS_VERSION = 1
@@ -62,7 +64,7 @@ class Server:
             raise ShardmillError(f"Prefect's server did not start ({error}). See {log.name}.") from error
 
 
-def serve_ui(host: str, port: int, display: Display) -> None:
+def serve_ui(host: str, port: int, display: "Display") -> None:
     """Do `shardmill ui`: run the lasting server until Ctrl-C, or say where it is running already."""
     keep_libraries_quiet()
     display.begin("starting")

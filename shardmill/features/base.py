@@ -81,7 +81,7 @@ class FeatureType(ABC, Generic[Options]):
         """Return one array for each of `columns`, with a row for each of the typed `cells`.
 
         A missing cell is NaN, the empty token or an empty list, and must still give finite values.
-        `vocabulary` holds the tokens that `fit` wrote, or is None if there are none.
+        `vocabulary` finds the tokens that `fit` wrote, or is None if there are none.
         """
 
     def encodes_with_tensorflow(self, fit: FittedFeature) -> bool:
