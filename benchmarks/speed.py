@@ -1,6 +1,7 @@
 """Whole runs beside a hand-written Polars script and beside the first release, and one very large run."""
 
 import json
+import os
 import shutil
 import statistics
 import subprocess
@@ -111,6 +112,7 @@ def reader_rows() -> Iterator[Row]:
     """Yield the rate of a shuffled `input_fn` over the release's, on the same shards of 20M rows."""
     spec = _log(20 * _MILLION) / "parquet.yaml"
     dataset = run_cold(spec, keep=True)[1]["dataset"]
+    os.sync()  # or the first turns would share the machine with the writing of the shards
     ours, theirs = _in_turns(
         lambda install: run_script("read_rates.py", dataset, settings=install.variables)["input_fn"]
     )
