@@ -54,9 +54,8 @@ def _write_vocabularies(spec: Spec, fitted: Fitted, folder: StorePath, target: P
     def write(name: str) -> VocabularyFile:
         return VocabularyFile.write(target, name, read_vocabulary(folder, name))
 
-    with ThreadPoolExecutor(
-        beam_worker_count(spec)
-    ) as pool:  # most of the time goes to zlib, without the GIL
+    # Most of the time goes to zlib, without the GIL.
+    with ThreadPoolExecutor(beam_worker_count(spec)) as pool:
         return list(pool.map(write, fitted.with_vocabulary))
 
 

@@ -55,9 +55,8 @@ def start_forks() -> None:
 def _serve(connection: Connection) -> NoReturn:
     """Do the driver's tasks, and answer each with its progress events and then a result or an error."""
     send, work = progress.Sender(connection.send), None
-    pa.enable_signal_handlers(
-        False
-    )  # Arrow would set them up for each file, and only the driver is signalled
+    # Arrow would set them up for each file, and only the driver is signalled.
+    pa.enable_signal_handlers(False)
     try:
         progress.listen(send)
         while True:

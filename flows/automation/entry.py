@@ -36,27 +36,26 @@ def run(
     trial: str | None = None,
 ) -> dict[str, Any]:
     """Do what `shardmill.run` documents."""
-    with spare_server() as spare:
+    with spare_server():
         from ..run.run import Run
 
-        return conduct(Run(), spec, until, force, overrides or {}, trial, spare)
+        return conduct(Run(), spec, until, force, overrides or {}, trial)
 
 
 @contextmanager
-def spare_server() -> Iterator[Server | None]:
+def spare_server() -> Iterator[None]:
     """Start a temporary server in case one is needed, since its start is most of a short run.
 
     Only Prefect knows whether another is configured, and importing it takes about as long. The run's log is
     not open yet, so the server has one of its own. A block inside another gets the same server.
     """
     with ExitStack() as stack:
-        server = _spare.get()
-        if not server and "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL"):
+        if not _spare.get() and "prefect" not in sys.modules and not os.environ.get("PREFECT_API_URL"):
             with suppress(OSError):  # the run tries again if it needs one, and reports a failure as its own
                 output = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
                 server = stack.enter_context(temporary_server(output))
                 stack.callback(_spare.reset, _spare.set(server))
-        yield server
+        yield
 
 
 def conduct(
@@ -66,7 +65,6 @@ def conduct(
     force: str | None,
     overrides: Mapping[str, Any],
     trial: str | None,
-    spare: Server | None = None,
 ) -> dict[str, Any]:
     """Take a run from opening its spec to its summary, and raise its failure if it has one."""
     from ..run.run import current_run
@@ -77,7 +75,7 @@ def conduct(
         with this.opened(spec, until, force, overrides, trial):
             recorded = dict.fromkeys(overrides, _NOT_RECORDED)
             path = _NOT_RECORDED if isinstance(spec, Mapping) else str(Path(spec).absolute())
-            _run_flow(this, spare, path, until, force, recorded, trial)
+            _run_flow(this, path, until, force, recorded, trial)
     except Exception as error:
         if this.is_settled and this.failure is None:
             progress.emit(progress.Note(f"The run's end was not recorded: {type(error).__name__}.", True))
@@ -97,10 +95,10 @@ def conduct(
     return this.summary.as_json()
 
 
-def _run_flow(this: Run, spare: Server | None, *parameters: Any) -> None:
+def _run_flow(this: Run, *parameters: Any) -> None:
     """Import Prefect, find or start a server, and call the flow with these parameters."""
     keep_libraries_quiet()
-    log = this.worker.log
+    log, spare = this.worker.log, _spare.get()
     with ExitStack() as stack:
         if spare:
             stack.callback(_retire, spare, log)

@@ -19,11 +19,11 @@ from shardmill.checks.profiles import TOKEN_BYTES, ColumnProfile, profile_of
 from shardmill.checks.watched import Watched
 from shardmill.errors import shown
 from shardmill.reading.cells import Habits
+from shardmill.reading.chunks import read_chunk
 from shardmill.reading.jobs import Ingested
 from shardmill.reading.tokens import class_names, to_tokens
 from shardmill.spec.checks import Rule
 from shardmill.spellings import one_spelling
-from shardmill.storage.files import open_arrow
 from shardmill.store.artifacts import Artifact
 from shardmill.store.records import IngestInfo
 from shardmill.wording import plural
@@ -114,8 +114,7 @@ def _count(ingested: Artifact, column: Watched, test: Test) -> tuple[int, str]:
     """Count the rows that have a value which `test` marks, and spell the first such value."""
     rows, example = 0, ""
     for chunk in ingested.info_as(IngestInfo).chunks:
-        with open_arrow(ingested.folder / chunk.file) as file:
-            cells = pa.ipc.open_file(file).get_batch(0)[column.field.name]
+        cells = read_chunk(ingested.folder / chunk.file)[column.field.name]
         if column.field.kind == "keep":
             cells = to_tokens(cells, Habits())
         values = cells.flatten() if is_list(cells.type) else cells

@@ -232,9 +232,8 @@ def read_arrow(path: StorePath) -> Any:
 
     with open_arrow(path) as file:
         content = file.read_buffer()
-    if (
-        content[-len(_ARROW_MARK) :].to_pybytes() != _ARROW_MARK
-    ):  # a power cut may leave zeros at a file's end
+    # A power cut may leave zeros at a file's end.
+    if content[-len(_ARROW_MARK) :].to_pybytes() != _ARROW_MARK:
         raise ShardmillError(f"{path} is damaged. Run `shardmill verify`, and then run again.")
     return pa.ipc.open_stream(content[8:], options=pa.ipc.IpcReadOptions(use_threads=False))
 
