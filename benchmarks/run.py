@@ -10,6 +10,7 @@ only our models again, and take the quality sections' peers from the last run, s
 SHARDMILL_BENCH_REUSE_PEERS=1. `adult` and `text` read their data from the folder in SHARDMILL_TEST_DATA.
 """
 
+import compileall
 import sys
 
 import cached
@@ -28,7 +29,7 @@ import serving
 import shapes
 import speed
 import training
-from bench import clicks, run_cold
+from bench import HERE, clicks, run_cold
 
 SECTIONS = {
     "training": training.rows,
@@ -61,6 +62,9 @@ def main(arguments: list[str]) -> int:
     chosen = [each.replace(":", ",").split(",") for each in arguments or SECTIONS]
     if not {name for name, *_ in chosen} <= set(SECTIONS):
         sys.exit(__doc__)
+    # An install has bytecode. Under PYTHONDONTWRITEBYTECODE, a checkout would be compiled at every start.
+    for folder in ("shardmill", "beam_jobs", "trainer", "flows"):
+        compileall.compile_dir(HERE.parent / folder, quiet=1)
     run_cold(clicks(1000, 1) / "csv.yaml")  # creates Prefect's database, which a user waits for only once
     print("| Measure | Shardmill | Compared with | Result | Floor | Met |\n|---|---|---|---|---|---|")
     met = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import os
 import shutil
 import sys
@@ -24,7 +23,6 @@ if TYPE_CHECKING:  # a server is to start before these are imported
     from ..run.run import Run
 
 _NOT_RECORDED = "(not recorded)"  # an override or a dictionary may hold a secret
-_NEEDED_SOON = ("fastapi", "..report.page")  # Prefect imports the first as a flow starts
 _spare: ContextVar[Server | None] = ContextVar("spare", default=None)
 
 
@@ -102,11 +100,13 @@ def _run_flow(this: Run, *parameters: Any) -> None:
     with ExitStack() as stack:
         if spare:
             stack.callback(_retire, spare, log)
+        from ..report.page import load_templates
         from .flow import pipeline
-        from .prefect_setup import logging_to, prefect_server, wait_until_recorded
+        from .prefect_setup import load_engines, logging_to, prefect_server, wait_until_recorded
 
-        for name in _NEEDED_SOON:  # while there is only the server to wait for
-            importlib.import_module(name, __package__)
+        # Now, while there is only the server to wait for.
+        load_engines()
+        load_templates()
         stack.enter_context(logging_to(log))
         temporary = stack.enter_context(prefect_server(log, spare))
         this.has_ui = not temporary

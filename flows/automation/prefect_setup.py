@@ -1,5 +1,6 @@
 """Connect this process to a Prefect server, and keep Prefect's logging off the terminal."""
 
+import importlib
 import logging
 import time
 from collections.abc import Iterator
@@ -22,6 +23,19 @@ from .servers import Server, prefect_settings, running_server, temporary_server
 
 IN_THE_FILE = "shardmill_in_the_file"  # marks a record that a child has written to the log file itself
 _RECORDING_SECONDS = 15
+_ENGINES = (
+    "anyio._backends._asyncio",
+    "fastapi",
+    "prefect.flow_engine",
+    "prefect.task_engine",
+    "prefect.utilities.visualization",
+)
+
+
+def load_engines() -> None:
+    """Import ahead of need what Prefect imports as a flow and its first task start."""
+    for name in _ENGINES:
+        importlib.import_module(name)
 
 
 @contextmanager
@@ -68,8 +82,8 @@ def prefect_server(log: IO[str], spare: Server | None = None) -> Iterator[bool]:
         is_temporary = not _point_at_lasting_server(stack)
         if is_temporary:
             server = spare or stack.enter_context(temporary_server(log))
-            server.wait_until_ready(log)
             stack.enter_context(pointed_at(server.url, server.auth))
+            server.wait_until_ready(log)
             stack.callback(drain)  # also after an error, since the server is about to go
         elif spare:
             spare.child.end()

@@ -11,7 +11,7 @@ from typing import Any
 from uuid import UUID
 
 import httpx
-from prefect import get_client
+from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import ArtifactCreate
 from prefect.client.schemas.filters import ArtifactFilter, ArtifactFilterType
 from prefect.client.schemas.sorting import ArtifactSort

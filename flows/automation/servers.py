@@ -91,7 +91,11 @@ def temporary_server(log: IO[str]) -> AbstractContextManager[Server]:
     It has a password of its own, because the database may hold secrets and any local user can connect. Until
     `wait_until_ready` is called, it only loads Prefect.
     """
-    environment = {"PREFECT_SERVER_UI_ENABLED": "false", _AUTH: f"shardmill:{secrets.token_urlsafe()}"}
+    environment = {
+        "PREFECT_SERVER_UI_ENABLED": "false",
+        "PY_KEY_VALUE_DISABLE_BEARTYPE": "true",  # a library of Prefect's would compile checks of its types
+        _AUTH: f"shardmill:{secrets.token_urlsafe()}",
+    }
     return _serving(socket.create_server(("127.0.0.1", 0)), "temporary", log, environment)
 
 

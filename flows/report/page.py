@@ -46,6 +46,12 @@ def write_report(context: Context) -> StorePath:
     return path
 
 
+def load_templates() -> None:
+    """Compile the templates ahead of need, which is most of the time that a page takes."""
+    for path in _TEMPLATES.glob("*.html"):
+        _environment().get_template(path.name)
+
+
 def open_latest(spec: Spec) -> StorePath:
     """Return the path of the last run's report, and show it in a browser if there is a desktop."""
     store = Store(spec)
