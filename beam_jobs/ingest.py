@@ -20,7 +20,7 @@ from shardmill.reading.jobs import CutTask, IngestTask
 from shardmill.reading.typed_rows import PartitionReader, TypedRows, refuse_if_hopeless
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
-from shardmill.storage.files import StorePath, for_each, hash_json, read_json, write_json
+from shardmill.storage.files import StorePath, for_each, hash_json, read_json, unlink_all, write_json
 from shardmill.store.artifacts import damage_in
 from shardmill.store.records import Chunk, IngestInfo
 
@@ -77,8 +77,7 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     root, on_cluster = tasks[0].slot.root, spec.runner.is_cluster
     # An earlier attempt may have finished partitions, though from another snapshot and so in other pieces.
     # The key vouches for their rows, and the checksums that no other attempt wrote over their files.
-    kept = for_each(root, lambda task: _commit(task, checksums=True), tasks)
-    if not (tasks := [task for task, is_kept in zip(tasks, kept, strict=True) if not is_kept]):
+    if not (tasks := _commit_finished(tasks, checksums=True)):
         return
     sizes = [1 + _stored_bytes(task) for task in tasks]
     total = sum(sizes)
@@ -93,9 +92,8 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     finally:
         if on_cluster:
             for_each(root, lambda task: task.partition.check_unchanged(), tasks)
-    for task, is_committed in zip(tasks, for_each(root, _commit, tasks), strict=True):
-        if not is_committed:
-            raise TransientError(f"Something else changed the pieces of {task.partition.name}; run again.")
+    if left := _commit_finished(tasks):
+        raise TransientError(f"Something else changed the pieces of {left[0].partition.name}; run again.")
 
 
 def _stored_bytes(task: IngestTask) -> int:
@@ -154,24 +152,28 @@ def _read_piece(piece: _Piece, reader: PartitionReader | None) -> Written:
     return writer.finish()
 
 
-def _commit(task: IngestTask, checksums: bool = False) -> bool:
-    """Make the artifact if all pieces of one plan are finished, and return whether they were.
+def _commit_finished(tasks: Sequence[IngestTask], checksums: bool = False) -> list[IngestTask]:
+    """Make the artifacts of the tasks whose pieces are all finished, and return the other tasks.
 
     Only the driver calls this. It removes what it has merged, and so must not run twice.
     """
+    merged = for_each(tasks[0].slot.root, lambda task: _commit(task, checksums), tasks)
+    unlink_all([file for files in merged for file in files])
+    return [task for task, files in zip(tasks, merged, strict=True) if not files]
+
+
+def _commit(task: IngestTask, checksums: bool) -> list[StorePath]:
+    """Make the artifact if all pieces of one plan are finished, and return the files that it replaces."""
     first = _read_record(task, 0)
     if first is None or first.stamps != _stamps(task):
-        return False
+        return []
     others = (_read_record(task, number) for number in range(1, first.count))
     records = [first, *(each for each in others if each and each.plan == first.plan)]
     if len(records) < first.count:
-        return False
+        return []
     if checksums and not all(_is_whole(task, each) for each in records):
-        return False
-    commit_pieces(task.slot, records)
-    for number in range(first.count):
-        _record_path(task, number).unlink()
-    return True
+        return []
+    return commit_pieces(task.slot, records) + [_record_path(task, number) for number in range(first.count)]
 
 
 def _is_whole(task: IngestTask, piece: Written) -> bool:
@@ -215,7 +217,7 @@ def cut(spec: Spec, tasks: Sequence[CutTask]) -> None:
         chunks.append([_ChunkToCut(origin, each, task.reading, task.bounds, target) for each in stored])
     written = iter(map_in_beam(spec, "CutByTime", _cut_chunk, list(itertools.chain(*chunks))))
     for task, own in zip(tasks, chunks, strict=True):
-        commit_pieces(task.slot, list(itertools.islice(written, len(own))))
+        unlink_all(commit_pieces(task.slot, list(itertools.islice(written, len(own)))))
 
 
 def _cut_chunk(part: _ChunkToCut) -> Written:

@@ -12,7 +12,7 @@ import pyarrow as pa
 from shardmill import progress
 from shardmill.dataset.columns import Column, Packed, pack, stored_columns
 from shardmill.dataset.layouts import make_layout
-from shardmill.dataset.shards import index_path, rows_per_block, write_shard
+from shardmill.dataset.shards import rows_per_block, write_shard
 from shardmill.encoders.vectors import read_vectors
 from shardmill.errors import DataError
 from shardmill.features.encoding import Encoder
@@ -23,7 +23,7 @@ from shardmill.reading.chunks import read_chunk
 from shardmill.reading.jobs import MaterializeTask
 from shardmill.spec.pipeline import DatasetSpec, Spec
 from shardmill.spec.sources import SPLITS
-from shardmill.storage.files import FileEntry, StorePath, describe_file, read_json, write_json
+from shardmill.storage.files import FileEntry, StorePath, read_json, unlink_all, write_json
 from shardmill.store.artifacts import Artifact, damage_in
 from shardmill.store.records import IngestInfo, ShardsInfo, WrittenShard
 
@@ -65,8 +65,7 @@ def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]
         written = list(itertools.islice(results, len(plan)))
         files = {name: entry for _, described in written for name, entry in described.items()}
         task.slot.commit(ShardsInfo(shards=[info for info, _ in written]), files)
-        for shard in plan:
-            shard.record_path.unlink()
+    unlink_all([shard.record_path for shard in shards])
 
 
 def _plan(task: MaterializeTask, dataset: DatasetSpec, columns: Sequence[Column]) -> Iterator[_Shard]:
@@ -142,10 +141,8 @@ def _write(
                 yield pack(layout.groups, arrays)
                 progress.emit(progress.Advance(rows.num_rows, rows.num_rows / all_rows))
 
-    described = write_shard(shard.path, layout, parts(), block_rows)
-    name, index = shard.path.name, index_path(shard.path)
+    files, name = write_shard(shard.path, layout, parts(), block_rows), shard.path.name
     info = WrittenShard(split=shard.split, file=name, rows=shard.rows, class_rows=class_rows.tolist())
-    files = {name: described, index.name: describe_file(index)}
     write_json(shard.record_path, {"info": info.as_json(), "files": files})
     return info, files
 

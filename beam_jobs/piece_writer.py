@@ -18,7 +18,7 @@ from shardmill.reading.tokens import kept_dtype
 from shardmill.reading.typed_rows import TypedRows
 from shardmill.spec.sources import SPLITS
 from shardmill.statistics import token_counts, write_partials
-from shardmill.storage.files import FileEntry, StorePath, atomically, describe_file
+from shardmill.storage.files import FileEntry, StorePath, writing
 from shardmill.store.artifacts import Slot
 from shardmill.store.records import (
     Chunk,
@@ -70,9 +70,10 @@ class PieceWriter:
         self._filtered += typed.filtered
         self._settled = Settled.total([self._settled, typed.settled]) if typed.settled else self._settled
         if typed.rejects:
-            with atomically(self._folder / f"{stem}.rejected") as scratch:
-                scratch.write_text("".join(json.dumps(asdict(reject)) + "\n" for reject in typed.rejects))
-            self._rejects.append(self._finished(f"{stem}.rejected"))
+            self._rejects.append(name := f"{stem}.rejected")
+            with writing(self._folder / name) as file:
+                file.write("".join(json.dumps(asdict(each)) + "\n" for each in typed.rejects).encode())
+            self._files[name] = file.entry
         if "label" in typed.rows.schema.names:
             unlabelled = usable & is_missing(typed.rows["label"])
             if count := int(unlabelled.sum()):
@@ -88,16 +89,17 @@ class PieceWriter:
                 self._rows[split] += rows.num_rows
 
     def _write_for_lookups(self, stem: str, split: str, rows: pa.RecordBatch) -> Chunk:
-        write_chunk(self._folder / f"{stem}.arrow", rows, numbers=())
-        chunk = Chunk(split=split, file=self._finished(f"{stem}.arrow"), rows=rows.num_rows, string_bytes=0)
+        file = f"{stem}.arrow"
+        self._files[file] = write_chunk(self._folder / file, rows, numbers=())
+        chunk = Chunk(split=split, file=file, rows=rows.num_rows, string_bytes=0)
         return _with_times(chunk, rows).model_copy(update={"moments": moments_of(rows, self._reading)})
 
     def _write_chunk(self, stem: str, split: str, rows: pa.RecordBatch) -> Chunk:
         present = set(rows.schema.names)
         fields = [field for field in self._reading.fields if field.name in present]
         numbers = {field.name for field in fields if field.kind == "number"}
-        write_chunk(self._folder / f"{stem}.arrow", rows, numbers)
-        file, string_bytes = self._finished(f"{stem}.arrow"), 0
+        file, string_bytes = f"{stem}.arrow", 0
+        self._files[file] = write_chunk(self._folder / file, rows, numbers)
         for field in fields:
             cells = rows[field.name]
             if field.kind == "keep" and (dtype := kept_dtype(cells)):
@@ -114,24 +116,19 @@ class PieceWriter:
         )
         partials = {}
         if split == "train":
-            measured = [each.name for each in fields if each.has_statistics]
-            with atomically(self._folder / f"{stem}.partials") as scratch:
-                partials = write_partials(scratch, rows, measured)
-            chunk = chunk.model_copy(update={"partials": self._finished(f"{stem}.partials")})
+            name, measured = f"{stem}.partials", [each.name for each in fields if each.has_statistics]
+            with writing(self._folder / name) as target:
+                partials = write_partials(target, rows, measured)
+            self._files[name], chunk = target.entry, chunk.model_copy(update={"partials": name})
         self._profile.add(describe_rows(rows, fields, partials))
         return chunk
-
-    def _finished(self, name: str) -> str:
-        """Note the size and checksum of a file that has just been written, and return its name."""
-        self._files[name] = describe_file(self._folder / name)
-        return name
 
     def finish(self) -> Written:
         """Write the profile of all the rows, if there were any, and return what was written."""
         profile = None
         if columns := self._profile.total():
-            write_profile(self._folder / f"{self._stem}.profile", columns)
-            profile = self._finished(f"{self._stem}.profile")
+            profile = f"{self._stem}.profile"
+            self._files[profile] = write_profile(self._folder / profile, columns)
         info = IngestInfo(
             rows=RowCounts(**self._rows),
             chunks=self._chunks,
@@ -167,8 +164,11 @@ def count_classes(labels: pa.DictionaryArray) -> Counter[str]:
     return totals
 
 
-def commit_pieces(slot: Slot, pieces: Sequence[Written]) -> None:
-    """Make one artifact of a partition's pieces, in order. Several profiles are replaced by their sum."""
+def commit_pieces(slot: Slot, pieces: Sequence[Written]) -> list[StorePath]:
+    """Make one artifact of a partition's pieces, in order, and return the files that are left to delete.
+
+    Those are the pieces' profiles, where there are several, since their sum replaces them.
+    """
     infos = [piece.info for piece in pieces]
     files = {name: entry for piece in pieces for name, entry in piece.files.items()}
     profiles = [each.profile for each in infos if each.profile]
@@ -178,8 +178,7 @@ def commit_pieces(slot: Slot, pieces: Sequence[Written]) -> None:
         for name in spare:
             total.add(read_profile(slot.folder / name))
             del files[name]
-        write_profile(slot.folder / _MERGED_PROFILE, total.total())
-        files[_MERGED_PROFILE] = describe_file(slot.folder / _MERGED_PROFILE)
+        files[_MERGED_PROFILE] = write_profile(slot.folder / _MERGED_PROFILE, total.total())
     info = IngestInfo(
         rows=RowCounts.total(each.rows for each in infos),
         chunks=[chunk for each in infos for chunk in each.chunks],
@@ -194,5 +193,4 @@ def commit_pieces(slot: Slot, pieces: Sequence[Written]) -> None:
     info = _with_any(info, filtered=filtered, matches=matches, settled=settled)
     # The key alone stands for the content: the same inputs always give the same rows.
     slot.commit(info, files, digest=slot.key)
-    for name in spare:
-        (slot.folder / name).unlink()
+    return [slot.folder / name for name in spare]

@@ -78,7 +78,7 @@ def write_dataset(
     for number, count in enumerate(map(len, np.array_split(range(rows), _SHARDS))):
         arrays = {each.name: _values(each, count, len(label.classes), even_ids, random) for each in columns}
         path = folder / f"part-{number}.tfrecord"
-        written = write_shard(path, layout, [pack(layout.groups, arrays)], block_rows)
+        written = write_shard(path, layout, [pack(layout.groups, arrays)], block_rows)[path.name]
         shards.append(Shard(path=path.name, index=index_path(path).name, rows=count, **written))
     splits = {"train": Split(rows=rows, class_rows=None, shards=shards)}
     manifest = Manifest(

@@ -1,6 +1,6 @@
 """Small functions on Arrow and NumPy arrays that many modules share."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +17,7 @@ _PLAIN_TYPES = {
 # A tf.Example has no single values, only lists of one. This name for the item marks such lists.
 _FEATURE_ITEM = "feature_value"
 _NUMPY_NUMBERS = (pa.float64(), pa.float32(), pa.int64())
-_FEW_VALUES = 4096
+_FEW_VALUES, _MOST_CODES = 4096, 2**20
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -50,15 +50,19 @@ def distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     This lets work on text be done once for each value. A dictionary array keeps its own entries, which may
     repeat or go unused.
     """
+    values, indices = entries_and_indices(cells)
+    return pa.concat_arrays([values, pa.nulls(1, values.type)]), filled(indices, np.int32, len(values))
+
+
+def entries_and_indices(cells: pa.Array) -> tuple[pa.Array, pa.Array]:
+    """Return the two parts of cells as a dictionary array, which they may be already."""
     if pa.types.is_null(cells.type):
         cells = cells.cast(pa.string())
     encoded = cells if pa.types.is_dictionary(cells.type) else plain(cells).dictionary_encode()
-    values = plain(encoded.dictionary)
-    positions = _filled(encoded.indices, np.int32, len(values))
-    return pa.concat_arrays([values, pa.nulls(1, values.type)]), positions
+    return plain(encoded.dictionary), encoded.indices
 
 
-def _filled(numbers: pa.Array, dtype: type, filler: float) -> np.ndarray:
+def filled(numbers: pa.Array, dtype: type, filler: float) -> np.ndarray:
     """Return numbers as `dtype`, with `filler` for null. Arrow's own ways test the cells one by one."""
     if isinstance(numbers, pa.ChunkedArray):
         numbers = numbers.combine_chunks()
@@ -68,7 +72,11 @@ def _filled(numbers: pa.Array, dtype: type, filler: float) -> np.ndarray:
     with np.errstate(invalid="ignore"):  # a null's place may hold any bits
         values = pa.Array.from_buffers(numbers.type, count, [None, data], 0, start).to_numpy().astype(dtype)
     nulls = np.unpackbits(~np.frombuffer(bitmap, np.uint8)[start // 8 :], bitorder="little").view(bool)
-    values[np.flatnonzero(nulls[start % 8 :][:count])] = filler
+    nulls = nulls[start % 8 :][:count]
+    if values.itemsize <= 2:  # so narrow that arithmetic on all costs less than finding the nulls
+        values += (values.dtype.type(filler) - values) * nulls
+    else:
+        values[nulls.nonzero()] = filler
     return values
 
 
@@ -79,7 +87,8 @@ def bytes_and_offsets(values: pa.Array) -> tuple[np.ndarray, np.ndarray]:
         return np.zeros(0, np.uint8), np.zeros(1, np.int64)
     _, stored, data = large.buffers()
     offsets = np.frombuffer(stored, np.int64, len(large) + 1, 8 * large.offset)
-    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+    first = int(offsets[0])
+    return np.frombuffer(data or b"", np.uint8)[first : offsets[-1]], offsets - first if first else offsets
 
 
 def flags(mask: pa.Array) -> np.ndarray:
@@ -102,7 +111,7 @@ def matches(text: pa.Array, pattern: str) -> np.ndarray:
 def floats(numbers: pa.Array) -> np.ndarray:
     """Return numbers as float64, with NaN for null."""
     if numbers.type in _NUMPY_NUMBERS:  # for which NumPy's cast is the same, and quicker
-        return _filled(numbers, np.float64, np.nan)
+        return filled(numbers, np.float64, np.nan)
     return numbers.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
@@ -112,21 +121,24 @@ def is_empty(tokens: pa.Array) -> np.ndarray:
     return offsets[1:] == offsets[:-1]
 
 
-def once_per_count(function: Callable[[np.ndarray], np.ndarray], values: np.ndarray) -> np.ndarray:
-    """Return `function(values)`, for a function that takes each float64 by itself.
+class Codes(NamedTuple):
+    """Numbers as their `places` among `values`, which are 0, 1, 2 and so on, and last NaN."""
 
-    Many values are often counts or codes. Then it is computed once for each, and for NaN, and looked up.
-    """
-    sample = values.ravel()[:: 1 + values.size // 64]
-    if values.size < _FEW_VALUES or (np.floor(sample) < sample).any():
-        return function(values)
-    highest = np.fmax.reduce(values, axis=None)
-    if not highest < values.size // 4 or np.signbit(values).any():
-        return function(values)
-    filled = np.fmin(values, np.floor(highest) + 1)
-    if not ((places := filled.astype(np.intp)) == filled).all():
-        return function(values)
-    return function(np.append(np.arange(np.floor(highest) + 1), np.nan)).take(places)
+    values: np.ndarray
+    places: np.ndarray
+
+
+def as_codes(numbers: np.ndarray) -> Codes | None:
+    """Return many floats as `Codes` if all are small counts or NaN, so that work is done once for each."""
+    if numbers.size < _FEW_VALUES or (np.floor(sample := numbers[:: 1 + numbers.size // 64]) < sample).any():
+        return None
+    highest = np.fmax.reduce(numbers)
+    if not highest < min(numbers.size // 4, _MOST_CODES) or np.signbit(numbers).any():
+        return None
+    coded = np.fmin(numbers, np.floor(highest) + 1)
+    if not ((places := coded.astype(np.int32)).astype(coded.dtype) == coded).all():
+        return None
+    return Codes(np.append(np.arange(int(highest) + 1), np.nan), places)
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:

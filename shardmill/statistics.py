@@ -5,20 +5,23 @@ batch's metadata holds a `Summary`, and its rows are counted *items*: tokens, or
 the numbers around them.
 """
 
+import functools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import limits
-from shardmill.arrays import floats, hash_bytes, is_empty, is_list, lengths_of, once_per_count
+from shardmill.arrays import as_codes, floats, hash_bytes, is_empty, is_list, lengths_of
 from shardmill.errors import DataError
 from shardmill.spellings import one_spelling
 from shardmill.storage.files import StorePath, open_arrow
+from shardmill.token_keys import keys_of, tokens_of
 
 # Each point stands for at most 1/1024 of a chunk, ten times finer than tft.quantiles' default epsilon.
 _POINTS = 1024
@@ -89,6 +92,8 @@ def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
     """Return the tokens that occur and their counts, without the missing one. A token may be listed twice."""
     counts = np.bincount(tokens.indices.to_numpy(), minlength=len(tokens.dictionary))
     used = (counts > 0) & ~is_empty(tokens.dictionary)
+    if used[:-1].all():  # as is usual, since the missing one comes last
+        return tokens.dictionary[: (count := np.count_nonzero(used))], counts[:count]
     return tokens.dictionary.filter(used), counts[used]
 
 
@@ -101,20 +106,31 @@ def summarize(column: pa.Array) -> Summarized:
         tokens, counts = token_counts(column)
         items = [one_spelling(tokens), pa.nulls(len(tokens), pa.float64()), counts]
         return Summary(longest=longest), pa.record_batch(items, _SCHEMA)
-    values = np.sort(floats(column))
-    values = values[: np.searchsorted(values, np.nan)]
+    values, logs = _sorted_with_logs(floats(column))
     edges = np.linspace(0, len(values), min(len(values), _POINTS) + 1).astype(np.int64)
     points = values[(edges[:-1] + edges[1:]) // 2]
     low, high = (float(values[0]), float(values[-1])) if values.size else (np.inf, -np.inf)
-    summary = Summary(Moments.of(values), Moments.of(once_per_count(signed_log, values)), low, high, longest)
+    summary = Summary(Moments.of(values), Moments.of(logs), low, high, longest)
     items = [pa.nulls(len(points), pa.large_binary()), points, np.diff(edges)]
     return summary, pa.record_batch(items, _SCHEMA)
 
 
-def write_partials(path: Path, rows: pa.RecordBatch, names: Sequence[str]) -> dict[str, Summarized]:
+def _sorted_with_logs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the values without NaN in order, and the `signed_log` of each."""
+    if codes := as_codes(values):
+        distinct, counts = codes.values[:-1], np.bincount(codes.places, minlength=len(codes.values))[:-1]
+        return distinct.repeat(counts), signed_log(distinct).repeat(counts)
+    values = np.sort(values)
+    values = values[: values.searchsorted(np.nan)]
+    return values, signed_log(values)
+
+
+def write_partials(
+    file: Path | IO[bytes], rows: pa.RecordBatch, names: Sequence[str]
+) -> dict[str, Summarized]:
     """Summarize the named columns into a file, and return what was written."""
     written = {name: summarize(rows[name]) for name in names}
-    with pa.ipc.new_file(path, _SCHEMA.with_metadata({"fields": json.dumps(list(names))})) as writer:
+    with pa.ipc.new_file(file, _SCHEMA.with_metadata({"fields": json.dumps(list(names))})) as writer:
         for summary, items in written.values():
             writer.write_batch(items, custom_metadata={"summary": json.dumps(summary, default=vars)})
     return written
@@ -124,7 +140,7 @@ def read_partials(path: StorePath, names: Sequence[str]) -> Iterator[tuple[str, 
     """Yield the name, the summary and the items of each of the named columns in a file."""
     with pa.OSFile(str(path)) if isinstance(path, Path) else open_arrow(path) as file:
         reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-        positions = {name: n for n, name in enumerate(json.loads(reader.schema.metadata[b"fields"]))}
+        positions = _positions(reader.schema.metadata[b"fields"])
         for name in names:
             items, metadata = reader.get_batch_with_custom_metadata(positions[name])
             values = json.loads(metadata[b"summary"])
@@ -132,8 +148,14 @@ def read_partials(path: StorePath, names: Sequence[str]) -> Iterator[tuple[str, 
             yield name, Summary(**{**values, **moments}), items
 
 
+@functools.lru_cache(maxsize=1)
+def _positions(fields: bytes) -> dict[str, int]:
+    return {name: n for n, name in enumerate(json.loads(fields))}
+
+
 _COUNTS = pa.schema([("token", pa.large_binary()), ("count", pa.int64())])
 _SPILL_BUCKETS = 64
+_KEYED_AT_ONCE = 2**15
 _QUANTILE_POINTS = 2**15
 # Most frequent first, and ties in reverse byte order, as tft.vocabulary has it.
 _VOCABULARY_ORDER = [("count", "descending"), ("token", "descending")]
@@ -142,6 +164,35 @@ _VOCABULARY_ORDER = [("count", "descending"), ("token", "descending")]
 def _size(counts: pa.Table | pa.RecordBatch) -> int:
     """Return the number of tokens, with long ones counting for more, so that bytes are bounded too."""
     return max(counts.num_rows, counts.nbytes // 64)
+
+
+def _exact_keys(tokens: pa.ChunkedArray) -> np.ndarray | None:
+    """Return the tokens' keys, or None if any of them is not exact."""
+    parts = [np.zeros(0, np.uint64)]
+    for start in range(0, len(tokens), _KEYED_AT_ONCE):
+        keys, hashed = keys_of(tokens.slice(start, _KEYED_AT_ONCE).combine_chunks())
+        if hashed.size:
+            return None
+        parts.append(keys)
+    return np.concatenate(parts)
+
+
+def _sum_by_token(tokens: pa.ChunkedArray, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    encoded = tokens.dictionary_encode().combine_chunks()
+    totals = np.zeros(len(encoded.dictionary), np.int64)
+    np.add.at(totals, encoded.indices.to_numpy(), counts)
+    return encoded.dictionary, totals
+
+
+def _sum_by_key(keys: np.ndarray, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    """Do the same by sorting exact keys. Most counts are 1, and only the others need their place found."""
+    ordered = np.sort(keys)
+    starts = np.flatnonzero(np.concatenate([[len(keys) > 0], ordered[1:] != ordered[:-1]]))
+    distinct, totals = ordered[starts], np.diff(starts, append=len(keys))
+    others = np.flatnonzero(counts != 1)
+    others = others[keys[others].argsort()]  # in order, they are found within the processor's cache
+    np.add.at(totals, distinct.searchsorted(keys[others]), counts[others] - 1)
+    return tokens_of(distinct), totals
 
 
 class TokenCounter:
@@ -174,10 +225,10 @@ class TokenCounter:
         """Return the counts in memory with each token once, and let go of them."""
         held = pa.Table.from_batches(self._held, _COUNTS)
         self._held, self._held_size = [], 0
-        encoded = held["token"].dictionary_encode().combine_chunks()
-        counts = np.zeros(len(encoded.dictionary), np.int64)
-        np.add.at(counts, encoded.indices.to_numpy(), held["count"].to_numpy())
-        return pa.table([encoded.dictionary, counts], _COUNTS.names)
+        tokens, counts = held["token"], held["count"].to_numpy()
+        keys = _exact_keys(tokens)
+        summed = _sum_by_token(tokens, counts) if keys is None else _sum_by_key(keys, counts)
+        return pa.table([*summed], _COUNTS.names)
 
     def _spill(self, counts: pa.Table) -> None:
         """Append each token's count to the file of its hash bucket."""
@@ -214,13 +265,21 @@ class TokenCounter:
             kept.append(counts.filter(pc.greater_equal(counts["count"], min_count or 0)))
             size = sum(map(len, kept))
             if top_k and size > 2 * top_k:
-                kept = [pa.concat_tables(kept).sort_by(_VOCABULARY_ORDER)[:top_k].combine_chunks()]
+                kept = [_commonest(pa.concat_tables(kept), top_k)]
             elif not top_k and size > limits.VOCABULARY_TOKENS:
                 raise DataError(
                     f"features.{name} has more than {limits.VOCABULARY_TOKENS:,} distinct values, the limit "
                     "for a vocabulary. Give it `top_k`, `min_count` or `hash_buckets`."
                 )
-        return pa.concat_tables(kept).combine_chunks().sort_by(_VOCABULARY_ORDER)[:top_k]
+        return _commonest(pa.concat_tables(kept), top_k)
+
+
+def _commonest(counts: pa.Table, top_k: int | None) -> pa.Table:
+    """Return the `top_k` commonest tokens with their counts, in a vocabulary's order."""
+    if top_k and len(counts) > top_k:  # most need not be sorted
+        numbers = counts["count"].to_numpy()
+        counts = counts.filter(numbers >= np.partition(numbers, -top_k)[-top_k])
+    return counts.combine_chunks().sort_by(_VOCABULARY_ORDER)[:top_k]
 
 
 class QuantileSketch:
@@ -287,7 +346,9 @@ def inlier_range(points: np.ndarray, counts: np.ndarray, low: float, high: float
     values, weights, distances = values[order], weights[order], np.abs(values[order] - middle).tolist()
     most = min(max(_OUTLYING_POINTS, int(len(values) * _OUTLYING_SHARE)), len(values) // 2)
     for kept in range(len(values) - most, len(values)):
-        reach, varying = distances[kept - 1], weights[:kept].sum() - weights[:kept].max()
+        if distances[kept] <= _LEAST_GAP * (reach := distances[kept - 1]):
+            continue
+        varying = weights[:kept].sum() - weights[:kept].max()
         gap = (_LEAST_GAP if kept > _HANDFUL else _HANDFUL_GAP) * reach / distances[kept // 2]
         is_telling = varying >= max(_TELLING_COUNT, _TELLING_SHARE * weights.sum())
         if not is_telling or distances[kept] < _SAME_SIZE * abs(middle):

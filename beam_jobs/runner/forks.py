@@ -4,12 +4,17 @@ Threads alone keep two cores only partly busy, and are slower than one thread on
 `multi_processing` mode is no alternative, because it listens on every interface.
 """
 
+import functools
 import logging
 import multiprocessing
 import os
 import queue
+import sys
+import threading
+import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
@@ -23,7 +28,7 @@ from shardmill.resources import core_count
 @dataclass
 class _Fork:
     connection: Connection
-    work: Callable[[Any], Any] | None = None  # which it holds, so that a job's is sent only once
+    work_name: str | None = None  # of the work that it holds, so that a step's is sent only once
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,9 @@ class _Done:
 
 # The last one to be used is used next, so that a job with few workers fills the memory of only as many.
 _idle = queue.LifoQueue[_Fork]()
+_MAKING_TURNS = threading.Lock()
+# A fork waits for its next task until the thread that serves it gets the GIL, by default for 5 ms each time.
+_SWITCH_SECONDS = 0.0005
 
 
 def start_forks() -> None:
@@ -41,6 +49,7 @@ def start_forks() -> None:
     The forks last as long as the process does. Where this is never called, all tasks run in its own threads.
     """
     forks: list[_Fork] = []
+    sys.setswitchinterval(_SWITCH_SECONDS)
     for _ in range(core_count() - 1):
         ours, theirs = multiprocessing.Pipe()
         forks.append(_Fork(ours))
@@ -71,15 +80,37 @@ def _serve(connection: Connection) -> NoReturn:
         os._exit(0)
 
 
-def in_any_process(work: Callable[[Any], Any], task: Any) -> Any:
-    """Return `work(task)`, computed by an idle fork if there is one, and else by this thread."""
+@dataclass(frozen=True)
+class InAnyProcess:
+    """Does `work` on tasks, in idle forks or else in this process, and on no more than `workers` at once.
+
+    Callers take turns. Beam deals all tasks out to its threads beforehand, so with more threads than
+    `workers`, all advance evenly, and a slow process leaves no other idle at the end.
+    """
+
+    work: Callable[[Any], Any]
+    workers: int
+    name: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in each thread's copy
+
+    def __call__(self, task: Any) -> Any:
+        with _MAKING_TURNS:
+            turns = _turns(self.workers)
+        return turns.submit(_in_any_process, self.work, self.name, task).result()
+
+
+@functools.cache
+def _turns(workers: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(workers, "shardmill-task")
+
+
+def _in_any_process(work: Callable[[Any], Any], name: str, task: Any) -> Any:
     try:
         fork = _idle.get_nowait()
     except queue.Empty:
         return work(task)
     try:
-        fork.connection.send((None if fork.work is work else work, task))
-        fork.work = work
+        fork.connection.send((None if fork.work_name == name else work, task))
+        fork.work_name = name
         while not isinstance(message := fork.connection.recv(), _Done | ShardmillError):
             progress.emit(message)
     except (EOFError, ConnectionError):

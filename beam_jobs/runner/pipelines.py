@@ -27,7 +27,7 @@ from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import StorePath, for_each, remove
 from shardmill.store.artifacts import Store
 
-from .forks import in_any_process
+from .forks import InAnyProcess
 from .shipping import shipped
 from .worker_reports import FAILURES, Parcel, load, run_on_cluster, run_on_driver, save
 
@@ -204,15 +204,16 @@ def run_in_beam(
     objects in them, which each worker gets once. On this machine, `may_fork` lets other processes do some of
     the tasks. It is for work without TensorFlow, of which each would need its own copy.
     """
-    packer, lot_size = Packer(shared), _lot_size(spec, len(tasks))
-    with runner_job(spec) as job:
+    packer, lot_size, workers = Packer(shared), _lot_size(spec, len(tasks)), beam_worker_count(spec)
+    is_forked = may_fork and not spec.runner.is_cluster
+    # The spare thread makes the others take turns.
+    with runner_job(spec, workers + (is_forked and workers > 1)) as job:
         parcels = job.deal(_in_lots(tasks, lot_size), packer)
         for position, (name, work) in enumerate(steps.items()):
             if position:
                 parcels |= f"SpreadFor{name}" >> _Spread()
             on_parcel = functools.partial(_on_parcel, work, packer, lot_size)
-            is_forked = may_fork and not job.on_cluster
-            step = job.step(functools.partial(in_any_process, on_parcel) if is_forked else on_parcel)
+            step = job.step(InAnyProcess(on_parcel, workers) if is_forked else on_parcel)
             parcels |= name >> step.with_output_types(Parcel)
 
 

@@ -1,5 +1,7 @@
 """One run from its spec to its final summary, whether a command or a Prefect deployment started it."""
 
+import importlib
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -135,6 +137,10 @@ class Run:
             records[stage] = StageRecord(status="failed", seconds=seconds)
         records[stage] = result.record(seconds)
         self.display.end(stage, records[stage], result.detail)
+        if (
+            stage == "validate" and result.ran
+        ):  # the report will have new charts, and analyze leaves a core idle
+            threading.Thread(target=importlib.import_module, args=["..report.drawing", __package__]).start()
         return result
 
     def _time_limit(self, seconds: float | None) -> Callable[[], None]:

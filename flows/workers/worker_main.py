@@ -9,6 +9,7 @@ import importlib
 import logging
 import os
 import sys
+import threading
 from multiprocessing.connection import Connection
 from typing import Any, TextIO
 
@@ -33,13 +34,16 @@ def main() -> None:
     _load([first])
     if preparation:
         call_by_name(preparation)
-    _load(others)
+    # The first module's work need not wait for the others, which would leave all cores but one idle.
+    (loading := threading.Thread(target=_load, args=[others], daemon=True)).start()
     forwarder = _Forwarder()
     logging.getLogger().addHandler(forwarder)
     sys.stdout = _Tee(sys.stdout, forwarder)
     while True:
         function, arguments = connection.recv()
         forwarder.sent = 0
+        if function.partition(":")[0] != first:
+            loading.join()
         try:
             call_by_name(function, *arguments)
         except Exception as error:

@@ -14,13 +14,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.arrays import flags, floats, is_bytes, is_list, is_text, lengths_of
+from shardmill.arrays import bytes_and_offsets, flags, floats, is_bytes, is_list, is_text, lengths_of
 from shardmill.reading.fields import TIME, Field
 from shardmill.reading.images import decoded_images, pixels_of
 from shardmill.reading.text import to_words
 from shardmill.spellings import one_spelling
 from shardmill.statistics import Moments, Summarized, summarize
-from shardmill.storage.files import StorePath, atomically
+from shardmill.storage.files import FileEntry, StorePath, writing
 from shardmill.store.artifacts import Artifact
 from shardmill.store.records import IngestInfo
 
@@ -142,7 +142,8 @@ class Tokens:
             dropped = int(np.partition(counts, -TOKENS - 1)[-TOKENS - 1])
             kept = np.flatnonzero(counts > dropped)
             tokens, counts, slack = tokens.take(kept), counts[kept], slack + dropped
-        if tokens.nbytes > TOKEN_BYTES:
+        offsets = bytes_and_offsets(tokens)[1]
+        if (offsets[1:] - offsets[:-1] > TOKEN_BYTES).any():
             tokens = pc.binary_slice(tokens, 0, TOKEN_BYTES)
         return cls(tokens, counts, total, slack)
 
@@ -253,7 +254,7 @@ def _in_order(values: pa.Array) -> bool:
     return bool(min(rises, falls) <= (rises + falls) / 10)
 
 
-def write_profile(path: StorePath, profile: Profile) -> None:
+def write_profile(path: StorePath, profile: Profile) -> FileEntry:
     """Write a profile as Arrow IPC.
 
     The points, tokens and counts of all columns lie end to end in three arrays. JSON in the schema's metadata
@@ -278,8 +279,9 @@ def write_profile(path: StorePath, profile: Profile) -> None:
         names=["points", "tokens", "counts"],
         metadata={"version": str(VERSION), "columns": json.dumps(entries)},
     )
-    with atomically(path) as scratch, pa.ipc.new_stream(scratch, batch.schema) as writer:
+    with writing(path) as file, pa.ipc.new_stream(file, batch.schema) as writer:
         writer.write_batch(batch)
+    return file.entry
 
 
 def read_profile(path: StorePath) -> Profile:

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardmill.arrays import lengths_of, nest, pad
 from shardmill.dataset.columns import Column, Packed, group_columns, pack, row_count, unpack
-from shardmill.dataset.records import FOOTER_BYTES, HEADER_BYTES, example_class, frame, payloads
+from shardmill.dataset.records import FOOTER_BYTES, HEADER_BYTES, example_class, frame, payloads, set_footers
 from shardmill.dataset.row_examples import encode_examples
 
 # The `rows` layout encodes a column at a time, which pays off only over many rows.
@@ -24,18 +24,19 @@ class BlocksLayout:
     def __init__(self, columns: Sequence[Column]) -> None:
         self.groups = group_columns(columns)
 
-    def encode(self, packed: Packed, block_rows: int) -> Iterator[bytes]:
+    def encode(self, packed: Packed, block_rows: int) -> Iterator[bytes | memoryview]:
         """Yield the bytes of each block of `block_rows` rows. The last block may have fewer."""
         whole, done = row_count(packed) // block_rows, 0
         if whole > 1 and (spans := self.spans(block_rows)):
             # Whole blocks differ only in their arrays, so all are filled in at once from the first.
-            first = np.frombuffer(self._example(packed, slice(block_rows)), np.uint8)
-            examples, done = np.tile(first, (whole, 1)), whole * block_rows
+            first = np.frombuffer(frame(self._example(packed, slice(block_rows))), np.uint8)
+            blocks, done, end = np.empty((whole, len(first)), np.uint8), whole * block_rows, 0
             for array, span in zip(packed.values(), spans, strict=True):
-                target = examples[:, span.start - HEADER_BYTES : span.stop - HEADER_BYTES]
+                blocks[:, end : span.start], end = first[end : span.start], span.stop
                 source = np.ascontiguousarray(array)[:, :done].reshape(len(array), whole, -1).view(np.uint8)
-                target.reshape(whole, len(array), -1)[:] = source.swapaxes(0, 1)
-            yield from (frame(each.tobytes()) for each in examples)
+                blocks[:, span].reshape(whole, len(array), -1)[:] = source.swapaxes(0, 1)
+            set_footers(blocks)
+            yield from (each.data for each in blocks)
         for start in range(done, row_count(packed), block_rows):
             yield frame(self._example(packed, slice(start, start + block_rows)))
 

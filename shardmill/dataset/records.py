@@ -69,6 +69,12 @@ def frame_all(values: pa.Array) -> np.ndarray:
     return bytes_and_offsets(pc.binary_join_element_wise(*parts))[0]
 
 
+def set_footers(records: np.ndarray) -> None:
+    """Put its payload's checksum at the end of each row of bytes, which is otherwise a whole record."""
+    crcs = np.fromiter(map(google_crc32c.value, records[:, HEADER_BYTES:-FOOTER_BYTES]), "<u4", len(records))
+    records[:, -FOOTER_BYTES:] = _masked(crcs).view(np.uint8).reshape(-1, FOOTER_BYTES)
+
+
 def payloads(framed: bytes) -> Iterator[bytes]:
     """Yield the payload of each record. The caller must have verified that the bytes are whole."""
     position = 0

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from shardmill.dataset.columns import Column, Packed, row_count
 from shardmill.dataset.layouts import Layout
 from shardmill.errors import ShardmillError
-from shardmill.storage.files import FileEntry, StorePath, atomically, for_each, read_json
+from shardmill.storage.files import StorePath, for_each, read_json, writing
+from shardmill.store.artifacts import Entries
 from shardmill.store.records import Record
 
 FORMAT_VERSION = 1
@@ -74,24 +75,23 @@ def rows_per_block(row_bytes: float) -> int:
     return int(np.clip(_BLOCK_BYTES // max(row_bytes, 1), 1, _BLOCK_ROWS))
 
 
-def write_shard(path: StorePath, layout: Layout, parts: Iterable[Packed], block_rows: int) -> FileEntry:
-    """Write a shard and its index, and return the shard's size and checksum.
+def write_shard(path: StorePath, layout: Layout, parts: Iterable[Packed], block_rows: int) -> Entries:
+    """Write a shard and its index, and return the size and checksum of each by its name.
 
     Each of `parts` is cut into blocks by itself, so the last block of each may be short.
     """
-    index, offset, digest = [], 0, xxhash.xxh3_128()
-    with atomically(path) as scratch, scratch.open("wb", buffering=2**20) as file:
+    index, offset = [], 0
+    with writing(path) as file:
         for packed in parts:
             rows = row_count(packed)
             sizes = [min(block_rows, rows - start) for start in range(0, rows, block_rows)]
             for size, block in zip(sizes, layout.encode(packed, block_rows), strict=True):
                 file.write(block)
-                digest.update(block)
                 index.append((offset, len(block), size, xxhash.xxh3_64_intdigest(block)))
                 offset += len(block)
-    with atomically(index_path(path)) as scratch:
-        scratch.write_bytes(np.array(index, INDEX).tobytes())
-    return {"bytes": offset, "xxh3_128": digest.hexdigest()}
+    with writing(beside := index_path(path)) as index_file:
+        index_file.write(np.array(index, INDEX).tobytes())
+    return {path.name: file.entry, beside.name: index_file.entry}
 
 
 def index_path(shard: StorePath) -> StorePath:

@@ -82,7 +82,7 @@ def token_ids(tokens: pa.DictionaryArray, vocabulary: Vocabulary | None, fit: Fi
     """Return each token's id. Each distinct token is looked up only once."""
     entries = one_spelling(tokens.dictionary) if fit.merges_spellings else tokens.dictionary
     positions = vocabulary.positions(entries) if vocabulary else np.full(len(entries), -1, np.int32)
-    ids = np.where(positions < 0, UNSEEN_ID, positions + FIRST_TOKEN_ID)
+    ids = positions + FIRST_TOKEN_ID  # which makes -1 into `UNSEEN_ID`
     if fit.hash_buckets:
         unseen = ids == UNSEEN_ID
         ids[unseen] = _bucket_ids(entries.filter(unseen).to_numpy(zero_copy_only=False), fit).numpy()

@@ -19,6 +19,10 @@ class Encoder:
 
     def __init__(self, fitted: Fitted, folder: StorePath) -> None:
         self._fitted = fitted
+        self._names = {
+            name: [each.name for each in transform_type(fit).columns(name, fit)]
+            for name, fit in fitted.features.items()
+        }
         self._vocabularies = {
             name: Vocabulary(read_vocabulary(folder, name)) for name in fitted.with_vocabulary
         }
@@ -32,9 +36,8 @@ class Encoder:
         """Return the arrays of the model's inputs alone."""
         outputs: dict[str, np.ndarray] = {}
         for name, fit in self._fitted.features.items():
-            kind = transform_type(fit)
-            arrays = kind.encode(cells[name], fit, self._vocabularies.get(name))
-            outputs.update(zip((each.name for each in kind.columns(name, fit)), arrays, strict=True))
+            arrays = transform_type(fit).encode(cells[name], fit, self._vocabularies.get(name))
+            outputs.update(zip(self._names[name], arrays, strict=True))
         return outputs
 
 

@@ -7,49 +7,51 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.arrays import bytes_and_offsets, flags
+from shardmill.arrays import flags, offsets_of
+from shardmill.token_keys import ODD, keys_of
 
-# With so many slots for each token, about one token in twenty finds its own taken.
-_SLOTS_PER_TOKEN, _MOST_SLOT_BITS = 8, 24
-_ODD = np.array([0x9E3779B97F4A7C15, 0xC2B2AE3D27D4EB4F], np.uint64)
-_FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)  # a mask for each count
+# With so many slots for each token, about one token in ten is not the first in its own.
+_SLOTS_PER_TOKEN, _MOST_SLOT_BITS = 4, 24
 
 
 class Vocabulary:
-    """A feature's `tokens`, which are bytes, with a table of slots that a hash of each one leads to.
+    """A feature's `tokens`, which are bytes, with their spread keys in order.
 
-    A slot holds the first token that leads to it, which is the commonest. The others are searched by Arrow.
+    A key's first bits are its slot, and a table says where each slot starts among the keys.
     """
 
     def __init__(self, tokens: pa.Array) -> None:
         self.tokens = tokens
-        self._bits = min((len(tokens) * _SLOTS_PER_TOKEN).bit_length(), _MOST_SLOT_BITS)
-        slots, positions = self._slots(tokens), np.arange(len(tokens), dtype=np.int32)
-        self._holders = np.full(2**self._bits, len(tokens) - 1, np.int32)
-        np.minimum.at(self._holders, slots, positions)
-        self._homeless = np.flatnonzero(self._holders[slots] != positions)
-        self._homeless_tokens = tokens.take(self._homeless)
-        self._has_rival = np.zeros(len(tokens), bool)
-        self._has_rival[self._holders[slots[self._homeless]]] = True
+        keys, firsts = np.unique(keys_of(tokens)[0] * ODD, return_index=True)
+        # A last entry that is no token ends every search.
+        self._keys = np.append(keys, np.uint64(2**64 - 1))
+        self._positions = np.append(firsts, -1).astype(np.int32)
+        bits = min((len(tokens) * _SLOTS_PER_TOKEN).bit_length(), _MOST_SLOT_BITS)
+        self._shift = np.uint64(64 - bits)
+        self._starts = offsets_of(np.bincount(self._slots(keys), minlength=2**bits)).astype(np.int32)
+        self._hidden = np.delete(np.arange(len(tokens)), firsts)  # behind an earlier token with their key
+        self._hidden_tokens = tokens.take(self._hidden)
 
     def positions(self, tokens: pa.Array) -> np.ndarray:
         """Return the first position of each of `tokens` in the vocabulary, or -1 where it is not there."""
-        found = self._holders.take(self._slots(tokens))
-        missed = np.flatnonzero(flags(pc.not_equal(self.tokens.take(found), tokens)))
-        doubtful = missed[self._has_rival[found[missed]]]
-        found[missed] = -1
-        if doubtful.size:
-            places = pc.index_in(tokens.take(doubtful), self._homeless_tokens).fill_null(-1).to_numpy()
-            found[doubtful] = np.where(places < 0, -1, self._homeless[places])
+        keys, hashed = keys_of(tokens)
+        keys *= ODD
+        places = self._starts.take(self._slots(keys))
+        known = self._keys.take(places)
+        (later,) = (known < keys).nonzero()
+        places[later] = searched = self._keys.searchsorted(keys[later])
+        known[later] = self._keys.take(searched)
+        found = self._positions.take(places) | -(known != keys).astype(np.int32)
+        if hashed.size:
+            self._correct(found, hashed[found[hashed] >= 0], tokens)
         return found
 
-    def _slots(self, tokens: pa.Array) -> np.ndarray:
-        """Hash each token by its length and by its first and its last eight bytes."""
-        data, offsets = bytes_and_offsets(tokens)
-        padded, starts, lengths = np.append(data, np.zeros(8, np.uint8)), offsets[:-1], np.diff(offsets)
-        words = np.ndarray(len(data) + 1, np.uint64, padded, strides=1)  # one starts at every byte
-        hashes = (words[starts] & _FIRST_BYTES.take(lengths, mode="clip")) * _ODD[0]
-        if (long := np.flatnonzero(lengths > 8)).size:
-            hashes[long] += words[offsets[long + 1] - 8] * _ODD[1] + lengths[long].astype(np.uint64)
-        hashes ^= hashes >> np.uint64(32)
-        return (hashes * _ODD[1] >> np.uint64(64 - self._bits)).view(np.int64)
+    def _correct(self, found: np.ndarray, unsure: np.ndarray, tokens: pa.Array) -> None:
+        """Compare the `unsure` tokens with those `found` by a hash, and look again where they differ."""
+        wrong = unsure[flags(pc.not_equal(self.tokens.take(found[unsure]), tokens.take(unsure)))]
+        if wrong.size:
+            places = pc.index_in(tokens.take(wrong), self._hidden_tokens).fill_null(-1).to_numpy()
+            found[wrong] = np.append(self._hidden, -1)[places]
+
+    def _slots(self, keys: np.ndarray) -> np.ndarray:
+        return (keys >> self._shift).view(np.int64)

@@ -59,9 +59,9 @@ class Habits:
         """Return text or bytes as a category takes them: trimmed if need be, with "" for missing."""
         text = self.trimmed(text)
         spellings = self.missing if self.missing is not None else MISSING if self.hand_typed else ()
-        if spellings:
-            text = pc.if_else(pc.is_in(text, pa.array(spellings, text.type)), pa.scalar("", text.type), text)
-        return text.fill_null("")
+        if spellings and (is_missing := pc.is_in(text, pa.array(spellings, text.type))).true_count:
+            text = pc.if_else(is_missing, pa.scalar("", text.type), text)
+        return text.fill_null("") if text.null_count else text
 
     def as_quantities(self, text: pa.Array) -> pa.Array:
         """Return text as a number or a time takes it: always trimmed, with null for missing."""

@@ -5,15 +5,16 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
-from shardmill.storage.files import StorePath, atomically, read_arrow
+from shardmill.storage.files import FileEntry, StorePath, read_arrow, writing
 
 
-def write_chunk(path: StorePath, rows: pa.RecordBatch, numbers: Collection[str]) -> None:
+def write_chunk(path: StorePath, rows: pa.RecordBatch, numbers: Collection[str]) -> FileEntry:
     """Write rows atomically. The columns named in `numbers` become float32 where that loses nothing."""
     columns = zip(rows.schema.names, rows.columns, strict=True)
     rows = pa.record_batch({name: _narrowed(cells) if name in numbers else cells for name, cells in columns})
-    with atomically(path) as scratch, pa.ipc.new_file(scratch, rows.schema) as writer:
+    with writing(path) as file, pa.ipc.new_file(file, rows.schema) as writer:
         writer.write_batch(rows)
+    return file.entry
 
 
 def read_chunk(path: StorePath) -> pa.RecordBatch:

@@ -48,7 +48,8 @@ def quick_numbers(text: pa.Array, habits: Habits) -> np.ndarray | None:
 def _cast(text: pa.Array) -> np.ndarray | None:
     """Return the text as Arrow parses it, or None if any cell fails."""
     try:
-        floats(text[:64])  # a failing cast is slow, so try a few first
+        if len(text) > 1000:
+            floats(text[:64])  # a failing cast is slow, so try a few first
         return floats(text)
     except pa.ArrowInvalid:
         return None
@@ -141,7 +142,7 @@ def to_numbers(cells: pa.Array, habits: Habits) -> tuple[np.ndarray, np.ndarray]
         dtype = np.float32 if kind == pa.float32() else float
         codes = spelt_numbers(pa.array(habits.missing), ".").astype(dtype)
         values = np.where(np.isin(values, codes), np.nan, values)
-    return values, _out_of_range(values)
+    return values, np.zeros(len(values), bool) if types.is_integer(kind) else _out_of_range(values)
 
 
 def _out_of_range(values: np.ndarray) -> np.ndarray:

@@ -4,8 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.arrays import distinct, floats, is_bytes, is_text, plain
+from shardmill.arrays import entries_and_indices, filled, floats, is_bytes, is_text, plain
 from shardmill.reading.cells import Habits, Unreadable
+
+# It is made from buffers, because `pa.array` would import pandas.
+_EMPTY = pa.Array.from_buffers(pa.large_binary(), 1, [None, pa.py_buffer(bytes(16)), pa.py_buffer(b"")])
 
 
 def to_tokens(cells: pa.Array, habits: Habits, as_class: bool = False) -> pa.DictionaryArray:
@@ -14,11 +17,11 @@ def to_tokens(cells: pa.Array, habits: Habits, as_class: bool = False) -> pa.Dic
     The dictionary's entries may repeat or go unused. `as_class` also applies `class_names`, for a label.
     """
     _refuse_nested(plain(cells[:0]).type)
-    values, positions = distinct(cells)
+    values, indices = entries_and_indices(cells)
     tokens = habits.as_tokens(values.cast(pa.large_binary()) if is_bytes(values.type) else _spelt(values))
-    tokens = (class_names(tokens) if as_class else tokens).cast(pa.large_binary())
+    tokens = pa.concat_arrays([(class_names(tokens) if as_class else tokens).cast(pa.large_binary()), _EMPTY])
     index_type = np.int8 if len(tokens) <= 2**7 else np.int16 if len(tokens) <= 2**15 else np.int32
-    return pa.DictionaryArray.from_arrays(positions.astype(index_type, copy=False), tokens, safe=False)
+    return pa.DictionaryArray.from_arrays(filled(indices, index_type, len(values)), tokens, safe=False)
 
 
 def class_names(text: pa.Array) -> pa.Array:

@@ -5,13 +5,13 @@ A write takes effect whole or not at all.
 
 import errno
 import hashlib
+import io
 import json
 import os
 import re
 import shutil
 import tempfile
-import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +30,7 @@ from shardmill.storage.objects.requests import PARALLEL_REQUESTS
 StorePath = Path | ObjectPath
 
 PARTIAL_SUFFIX = ".partial"
+_BUFFER_BYTES = 2**19
 _ARROW_MARK = b"ARROW1"  # ends an Arrow file, and padded to 8 bytes starts it
 # The checksums of big uploads by their URL and version, so that `describe_file` need not download them.
 _UPLOADED: dict[tuple[str, str], str] = {}
@@ -124,6 +125,17 @@ def remove(path: StorePath) -> None:
         path.unlink(missing_ok=True)
 
 
+def unlink_all(files: Sequence[StorePath]) -> None:
+    """Delete files, many at once. On a disk too each may wait, if its blocks have been written out."""
+
+    def unlink(first: int) -> None:
+        for each in files[first::PARALLEL_REQUESTS]:
+            each.unlink()
+
+    with ThreadPoolExecutor(PARALLEL_REQUESTS, "shardmill-request") as pool:
+        list(pool.map(unlink, range(min(len(files), PARALLEL_REQUESTS))))
+
+
 @contextmanager
 def atomically(path: StorePath, last: str | None = None) -> Iterator[Path]:
     """Yield a local path for a new file or folder, which takes the name `path` only if the block succeeds.
@@ -138,14 +150,40 @@ def atomically(path: StorePath, last: str | None = None) -> Iterator[Path]:
             for names in (files.keys() - {last}, files.keys() & {last}):
                 for_each(path, lambda name: _upload(scratch / name, path / name), names)
         return
-    require_local(path).parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL_SUFFIX}")
+    if not (folder := require_local(path).parent).is_dir():
+        folder.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.urandom(4).hex()}{PARTIAL_SUFFIX}")
     try:
         yield scratch
         scratch.replace(path)
     except BaseException:
         remove(scratch)
         raise
+
+
+class HashingWriter(io.BufferedWriter):
+    """A new local file that keeps the checksum of what is written, so that it need not be read again."""
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(io.FileIO(path, "w"), _BUFFER_BYTES)
+        self._digest, self._size = xxhash.xxh3_128(), 0
+
+    def write(self, data: Any) -> int:
+        self._digest.update(data)
+        self._size += (size := super().write(data))
+        return size
+
+    @property
+    def entry(self) -> FileEntry:
+        """The size and the checksum of all that has been written."""
+        return {"bytes": self._size, "xxh3_128": self._digest.hexdigest()}
+
+
+@contextmanager
+def writing(path: StorePath) -> Iterator[HashingWriter]:
+    """Yield an open file, which becomes `path` if the block succeeds."""
+    with atomically(path) as scratch, HashingWriter(scratch) as file:
+        yield file
 
 
 def _upload(source: Path, target: ObjectPath) -> None:
@@ -241,7 +279,7 @@ def read_arrow(path: StorePath) -> Any:
 def write_json(path: StorePath, value: Any, indent: int | None = None) -> None:
     """Write a value as JSON, whole or not at all. NaN and infinity raise `ValueError`."""
     with atomically(path) as scratch:
-        scratch.write_text(json.dumps(value, indent=indent, allow_nan=False))
+        scratch.write_bytes(json.dumps(value, indent=indent, allow_nan=False).encode())
 
 
 def read_json(path: StorePath) -> Any:

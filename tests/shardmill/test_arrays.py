@@ -4,36 +4,31 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardmill.arrays import distinct, floats, once_per_count
-from shardmill.statistics import signed_log
+from shardmill.arrays import as_codes, distinct, filled, floats
 
 
-@pytest.mark.parametrize(
-    ("odd", "computed"),
-    [
-        (7.0, 101),
-        (np.nan, 101),
-        (0.5, 5000),
-        (98.5, 5000),
-        (-1.0, 5000),
-        (-0.0, 5000),
-        (1e9, 5000),
-        (np.inf, 5000),
-    ],
-)
-def test_counts_are_computed_once_each_and_to_the_same_bits(odd, computed):
-    values, sizes = np.arange(5000.0) % 100, []
+def counts_with(odd, dtype):
+    values = np.arange(5000, dtype=dtype) % 100
     values[[1, 2]] = odd, np.nan
-
-    def function(each):
-        sizes.append(each.size)
-        return signed_log(each)
-
-    assert once_per_count(function, values).tobytes() == signed_log(values).tobytes() and sizes == [computed]
+    return values
 
 
-def test_values_that_are_all_missing_stay_so():
-    assert np.isnan(once_per_count(signed_log, np.full(5000, np.nan))).all()
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("odd", [7.0, np.nan])
+def test_counts_become_codes_that_give_them_back(odd, dtype):
+    codes = as_codes(values := counts_with(odd, dtype))
+    assert len(codes.values) == 101
+    np.testing.assert_array_equal(codes.values[codes.places], values)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("odd", [0.5, 98.5, 99.5, -1.0, -0.0, 1e9, np.inf])
+def test_one_value_that_is_no_small_count_rules_codes_out(odd, dtype):
+    assert as_codes(counts_with(odd, dtype)) is None
+
+
+def test_values_that_are_all_missing_are_no_codes():
+    assert as_codes(np.full(5000, np.nan)) is None
 
 
 @pytest.mark.parametrize("nulls", [[], [None]])
@@ -54,3 +49,5 @@ def test_nulls_are_found_in_a_slice_that_starts_at_any_bit(start):
     np.testing.assert_array_equal(numbers, [np.nan if each is None else each for each in wanted])
     tokens = pa.DictionaryArray.from_arrays(pa.array(cells, pa.int8()), list("abcde")).slice(start, 21)
     assert distinct(tokens)[1].tolist() == [5 if each is None else each for each in wanted]
+    for narrow in (np.int8, np.int16):
+        assert filled(tokens.indices, narrow, 127).tolist() == [127 if n is None else n for n in wanted]

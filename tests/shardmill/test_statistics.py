@@ -46,6 +46,14 @@ def test_moments_do_not_depend_on_how_rows_are_chunked(tmp_path_factory, chunks,
     assert [fitted.mean, fitted.std, fitted.low, fitted.high] == pytest.approx(expected, rel=1e-9, abs=1e-9)
 
 
+def test_counts_are_summarized_to_the_same_bits_as_other_numbers(monkeypatch):
+    rng = np.random.default_rng(0)
+    column = pa.array(rng.geometric(0.02, 20_000).astype(float), mask=rng.random(20_000) < 0.1)
+    by_codes = statistics.summarize(column)
+    monkeypatch.setattr(statistics, "as_codes", lambda _: None)
+    assert statistics.summarize(column) == by_codes
+
+
 def test_a_small_spread_far_from_zero_is_kept(tmp_path):
     fitted = fit(tmp_path, "number", np.split(1e15 + np.arange(0.0, 18, 2), 3))
     assert (fitted.mean, fitted.std) == (1e15 + 8, pytest.approx(np.arange(0, 18, 2).std()))
@@ -70,8 +78,12 @@ def test_quantiles_of_many_large_chunks_are_within_a_thousandth_in_rank(tmp_path
     np.testing.assert_allclose(ranks, np.linspace(0, 1, 101), atol=0.001)
 
 
+# Counts are summed in another way once any token is too long for an exact key.
+_TOKENS = st.text("ab\né\0", max_size=2) | st.sampled_from(["1234567", "12345678", "1234567\1", "123456789"])
+
+
 @given(
-    chunks=st.lists(st.lists(st.none() | st.text("ab\né", max_size=2), max_size=20), min_size=1, max_size=4),
+    chunks=st.lists(st.lists(st.none() | _TOKENS, max_size=20), min_size=1, max_size=4),
     top_k=st.none() | st.integers(1, 5),
     min_count=st.none() | st.integers(1, 4),
 )

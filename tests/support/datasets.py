@@ -18,7 +18,7 @@ def write_dataset(folder, columns, values, layout="blocks", shards=3, block_rows
     for number, chosen in enumerate(np.array_split(np.arange(rows), shards)):
         path = folder / f"train-{number}.tfrecord"
         packed = pack(coder.groups, {name: array[chosen] for name, array in values.items()})
-        sums = write_shard(path, coder, [packed], block_rows)
+        sums = write_shard(path, coder, [packed], block_rows)[path.name]
         written.append(Shard(path=path.name, index=index_path(path).name, rows=len(chosen), **sums))
     splits = {
         "train": Split(rows=rows, class_rows=None, shards=written),

@@ -34,7 +34,7 @@ def write_dataset(folder):
     columns = [Column.plain("ids", "id", "int32", (3,)), Column.plain("label", "label", "int32")]
     arrays = {"ids": random.integers(-2, 30, (ROWS, 3)), "label": random.integers(0, 2, ROWS)}
     layout, path = BlocksLayout(columns), folder / "part.tfrecord"
-    written = write_shard(path, layout, [pack(layout.groups, arrays)], 8)
+    written = write_shard(path, layout, [pack(layout.groups, arrays)], 8)[path.name]
     shard = Shard(path=path.name, index=index_path(path).name, rows=ROWS, **written)
     splits = {"train": Split(rows=ROWS, class_rows=None, shards=[shard])}
     manifest = Manifest(layout="blocks", task="binary", classes=("0", "1"), columns=columns, splits=splits)

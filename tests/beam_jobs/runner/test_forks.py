@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 CODE = """
-import json, os, sys, time
+import json, os, sys, tempfile, time
 from concurrent.futures import ThreadPoolExecutor
 from shardmill import progress
 from shardmill._beam_jobs.runner import forks
@@ -21,16 +21,21 @@ def work(task):
         open(f"{os.getpid()}.here", "w").close()
         while len(os.listdir()) < 3:
             time.sleep(0.01)
+    if task == "count":
+        with tempfile.NamedTemporaryFile(dir="."):
+            time.sleep(0.05)
+            return len(os.listdir())
     return "driver" if os.getpid() == driver else "fork"
 
 def attempt(task):
     try:
-        return forks.in_any_process(work, task)
+        return anywhere(task)
     except ShardmillError as error:
         return type(error).__name__
 
 driver, notes, forks.core_count = os.getpid(), [], lambda: int(sys.argv[1])
 forks.start_forks()
+anywhere = forks.InAnyProcess(work, int(sys.argv[1]))
 progress.listen(lambda event: notes.append(event.text))
 with ThreadPoolExecutor(int(sys.argv[2])) as pool:
     print(json.dumps([list(pool.map(attempt, sys.argv[3:])), notes]))
@@ -51,3 +56,9 @@ def test_the_driver_works_beside_a_fork_for_each_other_core(tmp_path):
 def test_a_fork_outlasts_an_error_and_its_death_is_a_passing_fault(tmp_path):
     tasks = ["first", "refuse", "second", "die", "last"]
     assert run(tmp_path, 2, 1, *tasks) == [["fork", "DataError", "fork", "TransientError", "driver"], tasks]
+
+
+def test_callers_beyond_the_workers_wait_their_turn(tmp_path):
+    """Each task counts those that run beside it. One more at once would be the driver's second."""
+    results, _ = run(tmp_path, 2, 5, *["count"] * 10)
+    assert max(results) <= 2

@@ -148,7 +148,7 @@ def test_an_input_that_changes_while_it_is_read_is_not_recorded(folder, monkeypa
     write_chunk = piece_writer.write_chunk
     with monkeypatch.context() as patch:
         patch.setattr(
-            piece_writer, "write_chunk", lambda *a: write_chunk(*a) or write_part(part(folder, 12), 13)
+            piece_writer, "write_chunk", lambda *a: (write_chunk(*a), write_part(part(folder, 12), 13))[0]
         )
         with pytest.raises(TransientError, match="changed while it was being read"):
             redone(folder, "ingest")
@@ -165,7 +165,7 @@ def test_finished_partitions_outlive_a_failed_attempt(folder, monkeypatch):
         read.append(path.parent)
         if len(read) == 5:  # each partition has a train and an eval chunk
             raise ConnectionError("the disk went away")
-        write_chunk(path, *arguments)
+        return write_chunk(path, *arguments)
 
     monkeypatch.setattr(piece_writer, "write_chunk", failing_once)
     with pytest.raises(TransientError, match="the disk went away"):

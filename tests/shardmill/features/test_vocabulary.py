@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 
 from shardmill.features.vocabulary import Vocabulary
 
-# Many of these differ only in their middle or by a NUL at their end, which the hash does not see.
+# Many of these differ only in their middle which their hash does not see, or by a NUL at their end.
 TOKENS = st.binary(max_size=20) | st.builds(
     lambda start, middle, end: start + middle + end,
     st.sampled_from([b"", b"https://"]),
     st.sampled_from([b"", b"\0", b"a", b"b", b"a\0", b"ab"]),
-    st.sampled_from([b"", b".example"]),
+    st.sampled_from([b"", b".example", b"/7bytes"]),
 )
 
 
