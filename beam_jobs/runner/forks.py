@@ -38,16 +38,22 @@ class _Done:
 
 # The last one to be used is used next, so that a job with few workers fills the memory of only as many.
 _idle = queue.LifoQueue[_Fork]()
+_importing = threading.Thread()
 _MAKING_TURNS = threading.Lock()
+_POLL_SECONDS = 0.01
 # A fork waits for its next task until the thread that serves it gets the GIL, by default for 5 ms each time.
 _SWITCH_SECONDS = 0.0005
 
 
-def start_forks() -> None:
+def start_forks(importing: threading.Thread) -> None:
     """Fork this process once for each of its cores but one. Call this before any library has been put to use.
 
     The forks last as long as the process does. Where this is never called, all tasks run in its own threads.
+    While the thread `importing` runs, only the forks do tasks: it takes the GIL anyway, and two threads that
+    import parts of one package at once can fail.
     """
+    global _importing
+    _importing = importing
     forks: list[_Fork] = []
     sys.setswitchinterval(_SWITCH_SECONDS)
     for _ in range(core_count() - 1):
@@ -59,6 +65,12 @@ def start_forks() -> None:
             _serve(theirs)
         theirs.close()
         _idle.put(forks[-1])
+
+
+def wait_for_imports() -> None:
+    """Return once this process may do tasks of its own."""
+    if _importing.is_alive():
+        _importing.join()
 
 
 def _serve(connection: Connection) -> NoReturn:
@@ -103,10 +115,19 @@ def _turns(workers: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(workers, "shardmill-task")
 
 
+def _idle_fork() -> _Fork | None:
+    """Take a fork, or return None if all are busy and this process may do the task."""
+    while True:
+        must_wait = _importing.is_alive()
+        try:
+            return _idle.get(must_wait, _POLL_SECONDS)
+        except queue.Empty:
+            if not must_wait:
+                return None
+
+
 def _in_any_process(work: Callable[[Any], Any], name: str, task: Any) -> Any:
-    try:
-        fork = _idle.get_nowait()
-    except queue.Empty:
+    if not (fork := _idle_fork()):
         return work(task)
     try:
         fork.connection.send((None if fork.work_name == name else work, task))

@@ -27,7 +27,7 @@ from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import StorePath, for_each, remove
 from shardmill.store.artifacts import Store
 
-from .forks import InAnyProcess
+from .forks import InAnyProcess, wait_for_imports
 from .shipping import shipped
 from .worker_reports import FAILURES, Parcel, load, run_on_cluster, run_on_driver, save
 
@@ -206,6 +206,8 @@ def run_in_beam(
     """
     packer, lot_size, workers = Packer(shared), _lot_size(spec, len(tasks)), beam_worker_count(spec)
     is_forked = may_fork and not spec.runner.is_cluster
+    if not is_forked:
+        wait_for_imports()
     # The spare thread makes the others take turns.
     with runner_job(spec, workers + (is_forked and workers > 1)) as job:
         parcels = job.deal(_in_lots(tasks, lot_size), packer)

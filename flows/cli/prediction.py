@@ -29,7 +29,7 @@ from ..plan.context import Context
 from ..plan.ingest_plan import TablePlan, plan_tables_of
 from ..run.log_file import open_log
 from ..stages.ingest_steps import filled, table_steps
-from ..workers.worker import Worker
+from ..workers.worker import BEAM, Worker
 
 
 def predict(spec: Spec, data: str, output: Path) -> str:
@@ -59,12 +59,13 @@ def predict(spec: Spec, data: str, output: Path) -> str:
         local_copy(model) as local_model,
         tempfile.TemporaryDirectory(prefix=".shardmill-", dir=output.parent) as scratch,
     ):
-        rows, reading = _open_data(spec, source_spec, served, kept, stack)
         # Only this machine has the data and the model's copy. The job gets scratch space of its own, because
         # a run that starts meanwhile empties the store's.
         worker = Worker(log)
         context = Context(spec.model_copy(update={"store": scratch, "runner": RunnerSpec()}), worker)
         try:
+            worker.start([f"{BEAM}.ingest", f"{BEAM}.predict"])  # it loads while the data is listed
+            rows, reading = _open_data(spec, source_spec, served, kept, stack)
             with plan_tables_of(live, spec, store, reading) as plans:
                 tables = filled(context, table_steps(context, [_in_scratch(context, each) for each in plans]))
             rejects = output.with_suffix(".rejected.jsonl")

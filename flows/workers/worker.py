@@ -36,7 +36,9 @@ class Needs:
 
     variables: Mapping[str, str] = field(default_factory=dict)
     follows_train_backend: bool = False  # if not, Keras runs on TensorFlow, which exports and serves models
-    preparation: str = ""  # a "module:function" to call once the first module is imported
+    # A "module:function" to call once the first module is imported. It is given the thread that will import
+    # the others, and the first module's jobs may then start before that has ended.
+    preparation: str = ""
 
 
 # A module has its own entry's needs, or else its package's, or else none.

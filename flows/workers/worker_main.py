@@ -32,17 +32,17 @@ def main() -> None:
     preparation, first, *others = sys.argv[2:]
     collect_seldom()
     _load([first])
+    loading = threading.Thread(target=_load, args=[others], daemon=True)
     if preparation:
-        call_by_name(preparation)
-    # The first module's work need not wait for the others, which would leave all cores but one idle.
-    (loading := threading.Thread(target=_load, args=[others], daemon=True)).start()
+        call_by_name(preparation, loading)
+    loading.start()
     forwarder = _Forwarder()
     logging.getLogger().addHandler(forwarder)
     sys.stdout = _Tee(sys.stdout, forwarder)
     while True:
         function, arguments = connection.recv()
         forwarder.sent = 0
-        if function.partition(":")[0] != first:
+        if not preparation or function.partition(":")[0] != first:
             loading.join()
         try:
             call_by_name(function, *arguments)

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 CODE = """
-import json, os, sys, tempfile, time
+import json, os, sys, tempfile, threading, time
 from concurrent.futures import ThreadPoolExecutor
 from shardmill import progress
 from shardmill._beam_jobs.runner import forks
@@ -21,6 +21,8 @@ def work(task):
         open(f"{os.getpid()}.here", "w").close()
         while len(os.listdir()) < 3:
             time.sleep(0.01)
+    if task == "importing":
+        time.sleep(0.05)
     if task == "count":
         with tempfile.NamedTemporaryFile(dir="."):
             time.sleep(0.05)
@@ -34,7 +36,10 @@ def attempt(task):
         return type(error).__name__
 
 driver, notes, forks.core_count = os.getpid(), [], lambda: int(sys.argv[1])
-forks.start_forks()
+importing = threading.Thread(target=threading.Event().wait, daemon=True)
+forks.start_forks(importing)
+if "importing" in sys.argv:
+    importing.start()
 anywhere = forks.InAnyProcess(work, int(sys.argv[1]))
 progress.listen(lambda event: notes.append(event.text))
 with ThreadPoolExecutor(int(sys.argv[2])) as pool:
@@ -62,3 +67,7 @@ def test_callers_beyond_the_workers_wait_their_turn(tmp_path):
     """Each task counts those that run beside it. One more at once would be the driver's second."""
     results, _ = run(tmp_path, 2, 5, *["count"] * 10)
     assert max(results) <= 2
+
+
+def test_the_driver_does_no_task_while_it_imports(tmp_path):
+    assert run(tmp_path, 2, 2, *["importing"] * 4)[0] == ["fork"] * 4
