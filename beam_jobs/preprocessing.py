@@ -2,13 +2,14 @@
 
 import gzip
 import shutil
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import tensorflow as tf
 import tensorflow_transform as tft
-from tensorflow_transform.impl_helper import analyze_in_place
+from tensorflow_transform import impl_helper, schema_inference
+from tensorflow_transform.tf_metadata import metadata_io
 
 from shardmill.features.fitted import Fitted, RawInput, read_vocabulary, transform_folder
 from shardmill.features.registry import transform_type
@@ -40,14 +41,27 @@ def write_transform(spec: Spec, fitted: Fitted, folder: StorePath) -> None:
             return _preprocess(fitted, VocabularyTable(files, assets), raw)
 
         # AutoGraph would rewrite all the code that this calls, which takes longer than tracing it.
-        traced = tf.autograph.experimental.do_not_convert(preprocess)
-        # tf.Transform's way for a function without analyzers. `AnalyzeDataset` would trace it five times.
-        analyze_in_place(traced, False, None, specs, plainly_named(output))
+        _write_graph(tf.autograph.experimental.do_not_convert(preprocess), specs, Path(plainly_named(output)))
         if names := {each.feature: each.path.name for each in files}:  # for `vocabulary_by_name`
             layout = tft.TFTransformOutput
             for path in {*paths} - {*assets}:
                 shutil.move(path, output / layout.TRANSFORM_FN_DIR / tf.saved_model.ASSETS_DIRECTORY)
             write_json(output / layout.TRANSFORMED_METADATA_DIR / layout.ASSET_MAP, names)
+
+
+def _write_graph(
+    function: Callable[[_Tensors], _Tensors], specs: dict[str, tf.TypeSpec], output: Path
+) -> None:
+    """Write a function without analyzers as tf.Transform's `analyze_in_place` does, but trace it only once.
+
+    That traces it again for annotations of the schema, and `AnalyzeDataset` five times. Ours makes none.
+    """
+    layout = tft.TFTransformOutput
+    folder = str(output / layout.TRANSFORM_FN_DIR)
+    traced = impl_helper._trace_and_write_transform_fn(folder, function, specs, None, None, None, None)
+    impl_helper._assert_no_analyzers_in_graph(traced.graph)
+    schema = schema_inference.infer_feature_schema_v2(traced.structured_outputs, dict, True)
+    metadata_io.write_metadata(tft.DatasetMetadata(schema), str(output / layout.TRANSFORMED_METADATA_DIR))
 
 
 def _write_vocabularies(spec: Spec, fitted: Fitted, folder: StorePath, target: Path) -> list[VocabularyFile]:
@@ -76,7 +90,7 @@ def _tensor_spec(raw: RawInput) -> tf.TypeSpec:
 def _preprocess(fitted: Fitted, table: VocabularyTable, inputs: _Tensors) -> _Tensors:
     """Act as a `preprocessing_fn` without analyzers, since everything has been fitted already."""
     outputs = _Tensors()
-    for names in _in_lots(fitted):
+    for names in _sharing_operations(fitted):
         fits, lookup = [fitted.features[name] for name in names], table.lookup(names)
         kind = transform_type(fits[0])
         if len(names) > 1:
@@ -92,7 +106,7 @@ def _preprocess(fitted: Fitted, table: VocabularyTable, inputs: _Tensors) -> _Te
     return outputs
 
 
-def _in_lots(fitted: Fitted) -> Iterator[list[str]]:
+def _sharing_operations(fitted: Fitted) -> Iterator[list[str]]:
     """Yield the features' names, with those together that are to share their operations."""
     alike: dict[tuple[type, Hashable], list[str]] = {}
     for name, fit in fitted.features.items():

@@ -73,8 +73,14 @@ class Habits:
 def decoded(cells: pa.Array) -> pa.Array:
     """Return bytes as text, and other cells as they are. Raise Unreadable if they are not valid UTF-8."""
     try:
-        if is_text(cells.type):
+        if is_text(cells.type) and not _is_ascii(cells):
             cells.validate(full=True)  # Parquet's reader does not
         return cells.cast(pa.large_binary()).cast(pa.large_string()) if is_bytes(cells.type) else cells
     except pa.ArrowInvalid:
         raise Unreadable("it holds bytes that are not text") from None
+
+
+def _is_ascii(text: pa.Array) -> bool:
+    """Tell whether all the bytes behind the cells are ASCII, which is far quicker than checking each cell."""
+    is_plain = isinstance(text, pa.StringArray | pa.LargeStringArray)
+    return is_plain and np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) < 128
