@@ -40,24 +40,26 @@ class Row:
     ours: str
     peer: str
     value: float
-    floor: float
+    floor: float | None
     at_most: bool = False
     unit: str = "×"
     digits: int = 2
 
     @property
     def met(self) -> bool:
+        if self.floor is None:
+            return True
         return self.value <= self.floor if self.at_most else self.value >= self.floor
 
     def __str__(self) -> str:
-        floor = f"{'≤' if self.at_most else '≥'} {self.floor:g}{self.unit}"
+        floor = "" if self.floor is None else f"{'≤' if self.at_most else '≥'} {self.floor:g}{self.unit}"
         cells = (
             self.measure,
             self.ours,
             self.peer,
             f"{self.value:.{self.digits}f}{self.unit}",
             floor,
-            "yes" if self.met else "NO",
+            floor and ("yes" if self.met else "NO"),
         )
         return f"| {' | '.join(cells)} |"
 

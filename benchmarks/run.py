@@ -1,7 +1,7 @@
 """Usage: python run.py [SECTION...]
 
 Speed and memory:  polars[:parquet|:csv], start, awkward, input_fn, predict[:MODEL[,ROWS]], scale[:COPIES],
-                   training, peers, cached, memory, shapes, readers, lookups[:ROWS], serving
+                   libraries, training, peers, cached, memory, shapes, readers, lookups[:ROWS], serving
 Model quality:     quality[:TABLE,...], flattery[:TABLE,...], adult, text[:plain|:encoder], clicks[:ROWS],
                    clicks-memory[:ROWS], flights, tuning[:TABLE,...], importance[:TABLE,...]
 
@@ -38,6 +38,7 @@ SECTIONS = {
     "polars": speed.polars_rows,
     "start": speed.start_rows,
     "awkward": speed.awkward_rows,
+    "libraries": speed.library_rows,
     "input_fn": speed.reader_rows,
     "predict": predicting.rows,
     "scale": speed.scale_rows,

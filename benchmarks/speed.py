@@ -86,11 +86,7 @@ def _cold(spec: Path) -> Callable[[Install], float]:
     return lambda install: run_cold(spec, install=install)[0].seconds
 
 
-def start_rows() -> Iterator[Row]:
-    """Yield the times of a small run and of one that has nothing to do, over the release's."""
-    spec = _log(_MILLION) / "parquet.yaml"
-    yield _timed("1M rows from Parquet", 0.6, _cold(spec))
-
+def _cached(spec: Path) -> Callable[[Install], float]:
     def cached(install: Install) -> float:
         store = f"store={WORK / ('cached' if install is CURRENT else 'cached-release')}"
         command = [install.program, "run", spec, "--until", "materialize", "--json", "--set", store]
@@ -99,13 +95,41 @@ def start_rows() -> Iterator[Row]:
             if json.loads(run.stdout)["outcome"] == "unchanged":
                 return run.seconds
 
-    yield _timed("A fully cached run", 0.5, cached)
+    return cached
+
+
+def start_rows() -> Iterator[Row]:
+    """Yield the times of a small run and of one that has nothing to do, over the release's."""
+    spec = _log(_MILLION) / "parquet.yaml"
+    yield _timed("1M rows from Parquet", 0.6, _cold(spec))
+    yield _timed("A fully cached run", 0.5, _cached(spec))
 
 
 def awkward_rows() -> Iterator[Row]:
     """Yield the times of many columns and of many files, over the release's."""
     for title in list(SHAPES)[:2]:
         yield _timed(title, 0.25, _cold(spec_for(*SHAPES[title])), turns=1)
+
+
+def library_rows() -> Iterator[Row]:
+    """Yield our times over those of `libraries_alone.py`, which no tuning of Shardmill could shorten."""
+    small, large = _log(_MILLION), _log(20 * _MILLION)
+    runs = {"A fully cached run": (_cached(small / "parquet.yaml"), [], _TURNS)}
+    cold = {
+        "1M rows from Parquet": (small / "parquet.yaml", "*.parquet", _TURNS),
+        **{title: (spec_for(*SHAPES[title]), "part*", 1) for title in list(SHAPES)[:2]},
+        "20M rows from Parquet": (large / "parquet.yaml", "*.parquet", 1),
+        "20M rows from CSV": (large / "csv.yaml", "*.csv", 1),
+    }
+    for title, (spec, pattern, turns) in cold.items():
+        runs[title] = _cold(spec), sorted(spec.parent.glob(pattern)), turns
+    for title, (seconds, files, turns) in runs.items():
+        script = [sys.executable, HERE / "libraries_alone.py", *files]
+        pairs = [
+            (seconds(CURRENT), measure(script, env=ENVIRONMENT, memory=False).seconds) for _ in range(turns)
+        ]
+        ours, alone = map(statistics.median, zip(*pairs, strict=True))
+        yield Row(title, f"{ours:.1f} s", f"the libraries alone {alone:.1f} s", ours / alone, None)
 
 
 def reader_rows() -> Iterator[Row]:

@@ -41,7 +41,7 @@ def run(
 
 
 @contextmanager
-def spare_server() -> Iterator[None]:
+def spare_server() -> Iterator[Server | None]:
     """Start a temporary server in case one is needed, since its start is most of a short run.
 
     Only Prefect knows whether another is configured, and importing it takes about as long. The run's log is
@@ -53,7 +53,7 @@ def spare_server() -> Iterator[None]:
                 output = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
                 server = stack.enter_context(temporary_server(output))
                 stack.callback(_spare.reset, _spare.set(server))
-        yield
+        yield _spare.get()
 
 
 def conduct(
