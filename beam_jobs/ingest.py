@@ -20,7 +20,7 @@ from shardmill.reading.jobs import CutTask, IngestTask
 from shardmill.reading.typed_rows import PartitionReader, TypedRows, refuse_if_hopeless
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
-from shardmill.storage.files import StorePath, for_each, hash_json, read_json, unlink_all, write_json
+from shardmill.storage.files import StorePath, for_each, hash_json, read_json, unlinking, write_json
 from shardmill.store.artifacts import damage_in
 from shardmill.store.records import Chunk, IngestInfo
 
@@ -157,23 +157,27 @@ def _commit_finished(tasks: Sequence[IngestTask], checksums: bool = False) -> li
 
     Only the driver calls this. It removes what it has merged, and so must not run twice.
     """
-    merged = for_each(tasks[0].slot.root, lambda task: _commit(task, checksums), tasks)
-    unlink_all([file for files in merged for file in files])
-    return [task for task, files in zip(tasks, merged, strict=True) if not files]
+    with unlinking() as spare:
+        made = for_each(tasks[0].slot.root, lambda task: _commit(task, checksums, spare), tasks)
+    return [task for task, is_made in zip(tasks, made, strict=True) if not is_made]
 
 
-def _commit(task: IngestTask, checksums: bool) -> list[StorePath]:
-    """Make the artifact if all pieces of one plan are finished, and return the files that it replaces."""
+def _commit(task: IngestTask, checksums: bool, spare: list[StorePath]) -> bool:
+    """Make the artifact if all pieces of one plan are finished, and return whether they were.
+
+    The files that it no longer needs are added to `spare`.
+    """
     first = _read_record(task, 0)
     if first is None or first.stamps != _stamps(task):
-        return []
+        return False
     others = (_read_record(task, number) for number in range(1, first.count))
     records = [first, *(each for each in others if each and each.plan == first.plan)]
     if len(records) < first.count:
-        return []
+        return False
     if checksums and not all(_is_whole(task, each) for each in records):
-        return []
-    return commit_pieces(task.slot, records) + [_record_path(task, number) for number in range(first.count)]
+        return False
+    spare += commit_pieces(task.slot, records) + [_record_path(task, number) for number in range(first.count)]
+    return True
 
 
 def _is_whole(task: IngestTask, piece: Written) -> bool:
@@ -216,8 +220,9 @@ def cut(spec: Spec, tasks: Sequence[CutTask]) -> None:
         stored = task.ingested.info_as(IngestInfo).chunks
         chunks.append([_ChunkToCut(origin, each, task.reading, task.bounds, target) for each in stored])
     written = iter(map_in_beam(spec, "CutByTime", _cut_chunk, list(itertools.chain(*chunks))))
-    for task, own in zip(tasks, chunks, strict=True):
-        unlink_all(commit_pieces(task.slot, list(itertools.islice(written, len(own)))))
+    with unlinking() as spare:
+        for task, own in zip(tasks, chunks, strict=True):
+            spare += commit_pieces(task.slot, list(itertools.islice(written, len(own))))
 
 
 def _cut_chunk(part: _ChunkToCut) -> Written:

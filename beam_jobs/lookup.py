@@ -15,7 +15,7 @@ from shardmill.reading.jobs import IngestedTable, LookupTask
 from shardmill.reading.typed_rows import TypedRows, set_aside
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
-from shardmill.storage.files import StorePath, atomically, unlink_all
+from shardmill.storage.files import StorePath, atomically, unlinking
 from shardmill.store.artifacts import Slot
 from shardmill.store.records import IngestInfo, Matches, Record, RowCounts
 from shardmill.tables import keys
@@ -98,7 +98,8 @@ def look_up(spec: Spec, tasks: Sequence[LookupTask], tables: Sequence[IngestedTa
     written = (chunk for each in results for chunk in each.chunks)
     for task, own in zip(tasks, chunks, strict=True):
         pieces = [_carried_over(task, misses), *itertools.islice(written, len(own))]
-        unlink_all(commit_pieces(task.slot, pieces))
+        with unlinking() as spare:
+            spare += commit_pieces(task.slot, pieces)
 
 
 def _write_lot(work: _LotToWrite) -> _WrittenLot:

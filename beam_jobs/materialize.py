@@ -23,7 +23,7 @@ from shardmill.reading.chunks import read_chunk
 from shardmill.reading.jobs import MaterializeTask
 from shardmill.spec.pipeline import DatasetSpec, Spec
 from shardmill.spec.sources import SPLITS
-from shardmill.storage.files import FileEntry, StorePath, read_json, unlink_all, write_json
+from shardmill.storage.files import FileEntry, StorePath, read_json, unlinking, write_json
 from shardmill.store.artifacts import Artifact, damage_in
 from shardmill.store.records import IngestInfo, ShardsInfo, WrittenShard
 
@@ -61,11 +61,12 @@ def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]
         transform_type(fit).encodes_with_tensorflow(fit) for fit in fitted.features.values()
     )
     results = iter(map_in_beam(spec, "WriteShards", work, shards, may_fork=not needs_tensorflow))
-    for task, plan in zip(tasks, plans, strict=True):
-        written = list(itertools.islice(results, len(plan)))
-        files = {name: entry for _, described in written for name, entry in described.items()}
-        task.slot.commit(ShardsInfo(shards=[info for info, _ in written]), files)
-    unlink_all([shard.record_path for shard in shards])
+    with unlinking() as spare:
+        for task, plan in zip(tasks, plans, strict=True):
+            written = list(itertools.islice(results, len(plan)))
+            files = {name: entry for _, described in written for name, entry in described.items()}
+            task.slot.commit(ShardsInfo(shards=[info for info, _ in written]), files)
+            spare += (shard.record_path for shard in plan)
 
 
 def _plan(task: MaterializeTask, dataset: DatasetSpec, columns: Sequence[Column]) -> Iterator[_Shard]:

@@ -54,7 +54,7 @@ def _write_graph(
 ) -> None:
     """Write a function without analyzers as tf.Transform's `analyze_in_place` does, but trace it only once.
 
-    That traces it again for annotations of the schema, and `AnalyzeDataset` five times. Ours makes none.
+    A second trace would only look for annotations of the schema, which built-in features never make.
     """
     layout = tft.TFTransformOutput
     folder = str(output / layout.TRANSFORM_FN_DIR)

@@ -91,9 +91,9 @@ Summarized = tuple[Summary, pa.RecordBatch]
 def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
     """Return the tokens that occur and their counts, without the missing one. A token may be listed twice."""
     counts = np.bincount(tokens.indices.to_numpy(), minlength=len(tokens.dictionary))
-    used = (counts > 0) & ~is_empty(tokens.dictionary)
-    if used[:-1].all():  # as is usual, since the missing one comes last
-        return tokens.dictionary[: (count := np.count_nonzero(used))], counts[:count]
+    used = (counts > 0) & ~(missing := is_empty(tokens.dictionary))
+    if len(used) > 1 and missing[-1] and used[:-1].all():  # as is usual, and then no copy is needed
+        return tokens.dictionary[:-1], counts[:-1]
     return tokens.dictionary.filter(used), counts[used]
 
 
@@ -178,6 +178,7 @@ def _exact_keys(tokens: pa.ChunkedArray) -> np.ndarray | None:
 
 
 def _sum_by_token(tokens: pa.ChunkedArray, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+    """Return each token once, with the sum of its counts."""
     encoded = tokens.dictionary_encode().combine_chunks()
     totals = np.zeros(len(encoded.dictionary), np.int64)
     np.add.at(totals, encoded.indices.to_numpy(), counts)
@@ -185,7 +186,7 @@ def _sum_by_token(tokens: pa.ChunkedArray, counts: np.ndarray) -> tuple[pa.Array
 
 
 def _sum_by_key(keys: np.ndarray, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
-    """Do the same by sorting exact keys. Most counts are 1, and only the others need their place found."""
+    """Return each exact key's token once, with the sum of its counts. Sorting alone sums those that are 1."""
     ordered = np.sort(keys)
     starts = np.flatnonzero(np.concatenate([[len(keys) > 0], ordered[1:] != ordered[:-1]]))
     distinct, totals = ordered[starts], np.diff(starts, append=len(keys))
@@ -215,7 +216,7 @@ class TokenCounter:
         self._held_size += _size(items)
         if self._held_size > 2 * self._capacity or len(self._held) > 1000:
             summed = self._sum()
-            pa.default_memory_pool().release_unused()  # the hash table's room, which Arrow would keep a while
+            pa.default_memory_pool().release_unused()  # Arrow would keep the parts' room a while
             if _size(summed) > self._capacity and summed.num_rows > _SPILL_BUCKETS:
                 self._spill(summed)
             else:

@@ -49,8 +49,8 @@ def start_forks(importing: threading.Thread) -> None:
     """Fork this process once for each of its cores but one. Call this before any library has been put to use.
 
     The forks last as long as the process does. Where this is never called, all tasks run in its own threads.
-    While the thread `importing` runs, only the forks do tasks: it takes the GIL anyway, and two threads that
-    import parts of one package at once can fail.
+    This process does no task while the thread `importing` runs. That holds the GIL anyway, and two threads
+    that import parts of one package at once can fail.
     """
     global _importing
     _importing = importing

@@ -208,8 +208,8 @@ def run_in_beam(
     is_forked = may_fork and not spec.runner.is_cluster
     if not is_forked:
         wait_for_imports()
-    # The spare thread makes the others take turns.
-    with runner_job(spec, workers + (is_forked and workers > 1)) as job:
+    threads = workers + 1 if is_forked and workers > 1 else workers  # `InAnyProcess` says why one more
+    with runner_job(spec, threads) as job:
         parcels = job.deal(_in_lots(tasks, lot_size), packer)
         for position, (name, work) in enumerate(steps.items()):
             if position:

@@ -42,7 +42,8 @@ class _TemporaryServer(uvicorn.Server):
     async def main_loop(self) -> None:
         told = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, told.set)
-        await told.wait()
+        if not self.should_exit:  # as it would after a signal that came while the server was starting
+            await told.wait()
         await self.lifespan.shutdown()
         os._exit(0)
 

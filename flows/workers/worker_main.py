@@ -32,7 +32,7 @@ def main() -> None:
     preparation, first, *others = sys.argv[2:]
     collect_seldom()
     _load([first])
-    loading = threading.Thread(target=_load, args=[others], daemon=True)
+    loading = _Loading(others)
     if preparation:
         call_by_name(preparation, loading)
     loading.start()
@@ -42,9 +42,9 @@ def main() -> None:
     while True:
         function, arguments = connection.recv()
         forwarder.sent = 0
-        if not preparation or function.partition(":")[0] != first:
-            loading.join()
         try:
+            if not preparation or function.partition(":")[0] != first:
+                loading.finish()
             call_by_name(function, *arguments)
         except Exception as error:
             logging.exception("%s failed", function)
@@ -57,6 +57,27 @@ def _load(modules: list[str]) -> None:
     with importing():
         for module in modules:
             importlib.import_module(f"shardmill.{module}")
+
+
+class _Loading(threading.Thread):
+    """Imports modules beside the main thread."""
+
+    def __init__(self, modules: list[str]) -> None:
+        super().__init__(daemon=True)
+        self._modules = modules
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            _load(self._modules)
+        except Exception as error:
+            self._error = error
+
+    def finish(self) -> None:
+        """Wait for the imports, and raise their error. Importing again would hide its cause."""
+        self.join()
+        if self._error:
+            raise self._error
 
 
 class _Forwarder(logging.Handler):

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer
 
-from shardmill.dataset.columns import Column
+from shardmill.dataset.columns import Column, Group, group_columns
 from shardmill.labels.fitted import FittedLabel
 from shardmill.labels.registry import task_of
 from shardmill.storage.files import StorePath, atomically, read_arrow
@@ -118,6 +118,11 @@ class Fitted(_Stored):
     def with_vocabulary(self) -> list[str]:
         """The names of the features whose vocabulary has any token."""
         return [name for name, fit in self.features.items() if fit.vocabulary_size]
+
+    @property
+    def input_groups(self) -> list[Group]:
+        """The model's inputs in groups. An exported model's `_from_transformed` takes an array for each."""
+        return group_columns([each for each in self.columns if each.is_input])
 
     @property
     def target_inputs(self) -> dict[str, RawInput]:

@@ -81,6 +81,9 @@ def decoded(cells: pa.Array) -> pa.Array:
 
 
 def _is_ascii(text: pa.Array) -> bool:
-    """Tell whether all the bytes behind the cells are ASCII, which is far quicker than checking each cell."""
+    """Tell whether all the bytes behind the cells are ASCII, which is far quicker than checking each cell.
+
+    It trusts the cells' offsets, which only an Arrow file could have wrong, and its source checks.
+    """
     is_plain = isinstance(text, pa.StringArray | pa.LargeStringArray)
     return is_plain and np.frombuffer(text.buffers()[2] or b"", np.uint8).max(initial=0) < 128

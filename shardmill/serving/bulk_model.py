@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from shardmill.dataset.columns import group_columns
 from shardmill.features.encoding import Encoder
 from shardmill.features.fitted import Fitted
 from shardmill.limits import MIB
@@ -30,7 +29,7 @@ class BulkModel(LoadedModel):
         if hasattr(self.module, "_from_transformed"):
             fitted = Fitted.load(folder / TRAINING)
             self._encoder = Encoder(fitted, folder / TRAINING)
-            self._groups = group_columns([each for each in fitted.columns if each.is_input])
+            self._groups = fitted.input_groups
 
     def outputs_in_calls(self, inputs: pa.RecordBatch) -> Iterator[dict[str, np.ndarray]]:
         if self._encoder is None:

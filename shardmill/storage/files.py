@@ -11,7 +11,7 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
@@ -125,15 +125,23 @@ def remove(path: StorePath) -> None:
         path.unlink(missing_ok=True)
 
 
-def unlink_all(files: Sequence[StorePath]) -> None:
-    """Delete files, many at once. On a disk too each may wait, if its blocks have been written out."""
+@contextmanager
+def unlinking() -> Iterator[list[StorePath]]:
+    """Yield a list, whose files are deleted when the block ends, however it ends.
+
+    Many are deleted at once, because even a disk may take milliseconds to free a file's blocks.
+    """
+    files: list[StorePath] = []
 
     def unlink(first: int) -> None:
         for each in files[first::PARALLEL_REQUESTS]:
             each.unlink()
 
-    with ThreadPoolExecutor(PARALLEL_REQUESTS, "shardmill-request") as pool:
-        list(pool.map(unlink, range(min(len(files), PARALLEL_REQUESTS))))
+    try:
+        yield files
+    finally:
+        with ThreadPoolExecutor(PARALLEL_REQUESTS, "shardmill-request") as pool:
+            list(pool.map(unlink, range(min(len(files), PARALLEL_REQUESTS))))
 
 
 @contextmanager

@@ -54,6 +54,13 @@ def test_counts_are_summarized_to_the_same_bits_as_other_numbers(monkeypatch):
     assert statistics.summarize(column) == by_codes
 
 
+def test_a_column_without_tokens_is_stored_as_an_empty_one(tmp_path):
+    no_entries = pa.array([], pa.dictionary(pa.int8(), pa.large_binary()))
+    write_partials(tmp_path / "empty", pa.record_batch({"x": no_entries}), ["x"])
+    write_partials(tmp_path / "missing", pa.record_batch({"x": to_tokens(pa.nulls(3), Habits())}), ["x"])
+    assert (tmp_path / "missing").read_bytes() == (tmp_path / "empty").read_bytes()
+
+
 def test_a_small_spread_far_from_zero_is_kept(tmp_path):
     fitted = fit(tmp_path, "number", np.split(1e15 + np.arange(0.0, 18, 2), 3))
     assert (fitted.mean, fitted.std) == (1e15 + 8, pytest.approx(np.arange(0, 18, 2).std()))

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from shardmill.dataset.columns import Column, group_columns
+from shardmill.dataset.columns import Column
 from shardmill.dataset.tf_input import tensor_dtype
 from shardmill.features.fitted import Fitted, vocabulary_path
 from shardmill.features.registry import feature_type
@@ -90,7 +90,7 @@ def _from_transformed(
     network: Callable[[_Tensors], tf.Tensor], task: Task, fitted: Fitted
 ) -> Callable[..., _Tensors]:
     """Return the function that `BulkModel` calls. It takes an array for each group of the model's inputs."""
-    groups = group_columns([each for each in fitted.columns if each.is_input])
+    groups = fitted.input_groups
 
     @tf.function(input_signature=[_spec(each.first, len(each.members)) for each in groups], autograph=False)
     def from_transformed(*stacks: tf.Tensor) -> _Tensors:
