@@ -277,9 +277,10 @@ class TokenCounter:
 
 def _commonest(counts: pa.Table, top_k: int | None) -> pa.Table:
     """Return the `top_k` commonest tokens with their counts, in a vocabulary's order."""
-    if top_k and len(counts) > top_k:  # most need not be sorted
+    # Most need not be sorted. Arrow pads a slice's file with what follows it, though, and keys hash that.
+    if top_k and len(counts) > (needed := top_k + 64):
         numbers = counts["count"].to_numpy()
-        counts = counts.filter(numbers >= np.partition(numbers, -top_k)[-top_k])
+        counts = counts.filter(numbers >= np.partition(numbers, -needed)[-needed])
     return counts.combine_chunks().sort_by(_VOCABULARY_ORDER)[:top_k]
 
 
