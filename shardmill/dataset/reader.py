@@ -119,7 +119,7 @@ class Dataset:
     def _batches(self, stream: SplitStream, size: int) -> Iterator[dict[str, np.ndarray]]:
         """Cut runs into batches. This is apart from `batches`, so that bad arguments fail at the call."""
         names = [column.name for column in self._manifest.columns]
-        for run in stream.runs():
+        for run in stream.runs(lambda run: run):
             packed = {group.name: _delivered(run.packed[group.name], group.first) for group in stream.groups}
             arrays = unpack(stream.groups, packed)
             for start in range(0, run.steps * size, size):

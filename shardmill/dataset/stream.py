@@ -197,15 +197,15 @@ class SplitStream:
         elif not self._rows:
             raise ShardmillError(f"The {split} split has no rows, so it cannot be repeated for ever.")
 
-    def runs(self) -> Iterator[Run]:
-        """Yield all the batches in runs, which other threads prepare. Closing the iterator ends those."""
+    def runs(self, convert: Callable[[Run], Out]) -> Iterator[Out]:
+        """Yield `convert(run)` for each run, as other threads prepare it. Closing the iterator ends those."""
         if self.total_steps == 0:
             return
         loaders, gatherer = ThreadPoolExecutor(2, "shardmill-load"), ThreadPoolExecutor(1, "shardmill-gather")
         try:
-            plan = self._runs(loaders)
-            runs = ahead(gatherer, lambda _: next(plan, None), itertools.count(), 1)
-            while run := next(runs):
+            plan = map(convert, self._runs(loaders))
+            runs = ahead(gatherer, lambda _: next(plan, None), itertools.count(), 2)
+            while (run := next(runs)) is not None:
                 yield run
         finally:
             for pool in (gatherer, loaders):

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from shardmill.dataset.columns import Column, Group, row_count
 from shardmill.dataset.reader import Dataset
-from shardmill.dataset.stream import Request, pooled_copy
+from shardmill.dataset.stream import Request, Run, pooled_copy
 
 
 def input_fn(
@@ -63,16 +62,19 @@ def read_tensors(
     wanted = [column.name for column in dataset._manifest.columns if keep or column.role != "keep"]
     groups = [group for group in stream.groups if any(name in wanted for name in group.names)]
 
-    def runs() -> Iterator[tuple[Any, ...]]:
+    def handed(run: Run) -> list[tuple[np.ndarray, ...]]:
+        """Return the arrays of the run's whole batches, and then those of a short last one."""
+        (whole, rest), elements = divmod(row_count(run.packed), size), []
+        for steps, start, rows in ((whole, 0, size), (run.steps - whole, whole * size, rest)):
+            if steps:
+                parts = ((each, run.packed[each.name][:, start : start + steps * rows]) for each in groups)
+                elements.append(tuple(_by_batch(group, part, steps, rows) for group, part in parts))
+        return elements
+
+    def runs() -> Iterator[tuple[np.ndarray, ...]]:
         try:
-            for run in stream.runs():
-                whole, rest = divmod(row_count(run.packed), size)
-                for steps, start, rows in ((whole, 0, size), (run.steps - whole, whole * size, rest)):
-                    if steps:
-                        parts = (
-                            (each, run.packed[each.name][:, start : start + steps * rows]) for each in groups
-                        )
-                        yield tuple(_by_batch(group, part, steps, rows) for group, part in parts)
+            for elements in stream.runs(handed):
+                yield from elements
         except Exception as fault:
             if on_fault:
                 on_fault(fault)
@@ -89,7 +91,8 @@ def read_tensors(
         return tf.data.Dataset.from_tensor_slices((features, *targets) if targets else features)
 
     batches = tf.data.Dataset.from_generator(runs, output_signature=tuple(map(_packed_spec, groups)))
-    batches = batches.prefetch(2).flat_map(steps_of)
+    # The stream works ahead by itself. A thread of `prefetch` that is in Python as that exits would hang it.
+    batches = batches.flat_map(steps_of)
     length = tf.data.INFINITE_CARDINALITY if stream.total_steps is None else stream.total_steps
     options = tf.data.Options()
     # A batch is too small to split among threads, and there is no parallelism to tune.
