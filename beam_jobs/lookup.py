@@ -96,9 +96,9 @@ def look_up(spec: Spec, tasks: Sequence[LookupTask], tables: Sequence[IngestedTa
         results: list[_WrittenLot] = map_in_beam(spec, "WriteFound", _write_lot, work)
     misses = {each.use.join.table: _near_miss(results, place, each) for place, each in enumerate(tables)}
     written = (chunk for each in results for chunk in each.chunks)
-    for task, own in zip(tasks, chunks, strict=True):
-        pieces = [_carried_over(task, misses), *itertools.islice(written, len(own))]
-        with unlinking() as spare:
+    with unlinking() as spare:
+        for task, own in zip(tasks, chunks, strict=True):
+            pieces = [_carried_over(task, misses), *itertools.islice(written, len(own))]
             spare += commit_pieces(task.slot, pieces)
 
 
