@@ -1,4 +1,4 @@
-"""Charts as plain data, which can be made and hashed without matplotlib. `drawing.py` draws them."""
+"""Charts as plain data. `drawing.py` draws them."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,11 +23,7 @@ class Series:
 
 @dataclass(frozen=True)
 class Chart:
-    """Some series on one pair of axes.
-
-    Put no text from a user's data or spec in it. Matplotlib would read some of that as markup, and has no
-    glyphs for some scripts.
-    """
+    """Some series on one pair of axes. Its texts must be short, because none is wrapped or cut."""
 
     series: Sequence[Series]
     x_label: str = ""

@@ -1,17 +1,15 @@
 """Draw a chart as SVG.
 
-This uses no pyplot, and sets its style only while it draws, so a notebook's matplotlib is left alone.
+A plotting library would take longer to import than a small run takes to write its shards.
 """
 
-import io
+import base64
 import math
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from xml.etree.ElementTree import Element, SubElement, tostring
 
-import matplotlib.style
 import numpy as np
-from matplotlib.backends.backend_svg import FigureCanvasSVG
-from matplotlib.figure import Figure
-from matplotlib.ticker import FixedFormatter, FixedLocator, MaxNLocator
 
 from .charts import Chart, Series, Ticks
 from .formatting import brief
@@ -19,104 +17,99 @@ from .formatting import brief
 _INK, _RULE = "#56606b", "#e3e7eb"
 _FONT_POINTS = 9
 _CHARACTER_POINTS = 0.64 * _FONT_POINTS  # about how wide one is
-_STYLE: Any = {
-    "svg.fonttype": "none",
-    "svg.hashsalt": "shardmill",  # so that a chart gets the same ids each time
-    "font.size": _FONT_POINTS,
-    "font.sans-serif": ["DejaVu Sans"],
-    "axes.edgecolor": _INK,
-    "axes.labelcolor": _INK,
-    "axes.spines.left": False,
-    "axes.spines.right": False,
-    "axes.spines.top": False,
-    "axes.axisbelow": True,
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "grid.color": _RULE,
-    "xtick.color": _INK,
-    "ytick.color": _INK,
-    "ytick.left": False,
+_LETTERING = f"fill: {_INK}; font: {_FONT_POINTS}px 'DejaVu Sans', sans-serif; text-anchor: middle"
+
+
+@dataclass(frozen=True)
+class _Style:
+    """How a series is drawn: as one path through its points, or as a `mark` at each of them."""
+
+    css: str
+    mark: str = ""  # the path's commands, from the point on
+    is_histogram: bool = False
+
+
+_STYLES = {
+    "area": _Style("fill: currentColor; opacity: 0.4; stroke: none", is_histogram=True),
+    "steps": _Style("stroke-width: 1.6", is_histogram=True),
+    "line": _Style("stroke-width: 1.8"),
+    "dashes": _Style("stroke-width: 1.2; stroke-dasharray: 4.4 2"),
+    "dots": _Style("stroke-width: 5.5; stroke-linecap: round", "h0"),
+    "cloud": _Style("stroke-width: 3; stroke-linecap: round; stroke-opacity: 0.35", "h0"),
+    "rings": _Style("stroke-width: 1.3", "m-4.5,0 a4.5,4.5 0 0 0 9,0 a4.5,4.5 0 0 0 -9,0"),
+    "crosses": _Style("stroke-width: 2.2", "m-2.7,-2.7 l5.4,5.4 m0,-5.4 l-5.4,5.4"),
 }
-_LINES: dict[str, dict[str, Any]] = {
-    "line": {"linewidth": 1.8},
-    "steps": {"linewidth": 1.6},
-    "dashes": {"linewidth": 1.2, "linestyle": "--"},
-    "dots": {"linestyle": "", "marker": "o", "markersize": 4.5},
-    "rings": {"linestyle": "", "marker": "o", "markersize": 9, "fillstyle": "none", "markeredgewidth": 1.3},
-    "crosses": {"linestyle": "", "marker": "X", "markersize": 7, "markeredgewidth": 0},
-    "cloud": {"linestyle": "", "marker": "o", "markersize": 3, "markeredgewidth": 0, "alpha": 0.35},
-}
-_NO_METADATA = dict.fromkeys(("Creator", "Date", "Format", "Type"))
 
 
-class Easel:
-    """Draws charts on one figure, because making axes and their ticks costs more than drawing them."""
+@dataclass(frozen=True)
+class _Axis:
+    """The values at an axis's two ends, and where those ends lie in the picture."""
 
-    def __init__(self) -> None:
-        with matplotlib.style.context(_STYLE, after_reset=True):
-            self._canvas = FigureCanvasSVG(Figure(frameon=False))
-            self._axes = self._canvas.figure.add_axes((0, 0, 1, 1), facecolor="none")
+    limits: tuple[float, float]
+    ends: tuple[float, float]
 
-    def draw(self, chart: Chart) -> str:
-        """Return the chart as an `<svg>` element, with nothing left on it of the chart before."""
-        axes, svg = self._axes, io.StringIO()
-        with matplotlib.style.context(_STYLE, after_reset=True):
-            for artist in [*axes.lines, *axes.patches]:
-                artist.remove()
-            for series in chart.series:
-                self._add(series)
-            self._lay_out(chart, *self._scale(chart))
-            self._canvas.print_svg(svg, metadata=_NO_METADATA)
-        return "<svg" + svg.getvalue().partition("<svg")[2]  # the prologue names a DTD on the web
-
-    def _add(self, series: Series) -> None:
-        """Plot one series. A histogram is plotted as the outline of its bins."""
-        x, y = np.asarray(series.x, float), np.asarray(series.y, float)
-        if series.style in ("area", "steps"):
-            x, y = np.repeat(x, 2), np.pad(np.repeat(y, 2), 1)
-        if series.style == "area":
-            self._axes.fill(x, y, color=series.colour, alpha=0.4, linewidth=0)
-        else:
-            self._axes.plot(x, y, color=series.colour, **_LINES[series.style])
-
-    def _scale(self, chart: Chart) -> tuple[Ticks, Ticks]:
-        """Set the limits and the ticks, and return the ticks of x and of y."""
-        x, y = _limits([each.x for each in chart.series]), _limits([each.y for each in chart.series])
-        if chart.y_scale != "free":
-            y = 0.0, max(np.max(each.y) for each in chart.series) * 1.06 or 1.0
-        self._axes.set(xlim=x, ylim=y)
-        x_ticks = chart.x_ticks or _round_ticks(*x, 6)
-        while len(x_ticks) > 1 and _crowded(x_ticks, 0.8 * chart.points[0]):
-            x_ticks = x_ticks[::2]
-        y_ticks = _round_ticks(*y, 4 if chart.points[1] < 150 else 6, whole=chart.y_scale == "counts")
-        if chart.y_scale == "shares":
-            y_ticks = [(at, f"{100 * at:.3g}%") for at, _ in y_ticks]
-        for axis, ticks in ((self._axes.xaxis, x_ticks), (self._axes.yaxis, y_ticks)):
-            axis.set_major_locator(FixedLocator([at for at, _ in ticks]))
-            axis.set_major_formatter(FixedFormatter([text for _, text in ticks]))
-        return x_ticks, y_ticks
-
-    def _lay_out(self, chart: Chart, x_ticks: Ticks, y_ticks: Ticks) -> None:
-        """Set the size, and margins from the labels' lengths, which is far quicker than a layout engine."""
-        axes, (width, height) = self._axes, chart.points
-        (low, high), (last, text) = axes.get_xlim(), x_ticks[-1]
-        overhang = _CHARACTER_POINTS * len(text) / 2 - 0.6 * width * (high - last) / (high - low)
-        left = 10 + _CHARACTER_POINTS * max(len(text) for _, text in y_ticks) + 15 * bool(chart.y_label)
-        right, bottom, top = max(6.0, overhang), 20 + 15 * bool(chart.x_label), 6
-        self._canvas.figure.set_size_inches(width / 72, height / 72)
-        inner = width - left - right, height - bottom - top
-        axes.set_position((left / width, bottom / height, inner[0] / width, inner[1] / height))
-        axes.set(xlabel=chart.x_label, ylabel=chart.y_label)
-        axes.xaxis.set_label_coords(0.5, -22 / inner[1])
-        axes.yaxis.set_label_coords((12 - left) / inner[0], 0.5)
+    def places(self, values: Sequence[float] | np.ndarray) -> list[float]:
+        return np.interp(values, self.limits, self.ends).round(2).tolist()
 
 
-def _crowded(ticks: Ticks, room: float) -> bool:
-    """Tell whether the ticks' texts would run together on an axis that is `room` points long."""
-    return len(ticks) * (max(len(text) for _, text in ticks) + 1) * _CHARACTER_POINTS > room
+def as_image(chart: Chart) -> str:
+    """Return the chart as a data URL for an `<img>`, in which an SVG can run nothing."""
+    return f"data:image/svg+xml;base64,{base64.b64encode(draw(chart).encode()).decode()}"
 
 
-def _limits(parts: list[Any]) -> tuple[float, float]:
+def draw(chart: Chart) -> str:
+    """Return the chart as an `<svg>` element."""
+    (width, height), series = chart.points, chart.series
+    x_limits, y_limits = _limits([each.x for each in series]), _limits([each.y for each in series])
+    if chart.y_scale != "free":
+        y_limits = 0.0, max(max(each.y, default=0) for each in series) * 1.06 or 1.0
+    x_ticks, y_ticks = _x_ticks(chart, *x_limits), _y_ticks(chart, *y_limits)
+
+    (low, high), (last, last_text) = x_limits, x_ticks[-1]
+    overhang = _CHARACTER_POINTS * len(last_text) / 2 - 0.6 * width * (high - last) / (high - low)
+    left = 10 + _CHARACTER_POINTS * max(len(text) for _, text in y_ticks) + 15 * bool(chart.y_label)
+    right, bottom, top = width - max(6.0, overhang), height - 20 - 15 * bool(chart.x_label), 6
+    x, y = _Axis(x_limits, (left, right)), _Axis(y_limits, (bottom, top))
+
+    size = {"width": f"{width}pt", "height": f"{height}pt", "viewBox": f"0 0 {width} {height}"}
+    svg = Element("svg", size, xmlns="http://www.w3.org/2000/svg", fill="none")
+    rules, marks = y.places([at for at, _ in y_ticks]), x.places([at for at, _ in x_ticks])
+    grid = "".join(f"M{left:g},{at}H{right:g}" for at in rules)
+    baseline = f"M{left:g},{bottom}H{right:g}" + "".join(f"M{at},{bottom}v3.5" for at in marks)
+    SubElement(svg, "path", d=grid, style=f"stroke: {_RULE}; stroke-width: 0.8")
+    for each in series:
+        css = f"color: {each.colour}; stroke: currentColor; stroke-linejoin: round; {_STYLES[each.style].css}"
+        SubElement(svg, "g", style=css).extend(Element("path", d=path) for path in _paths(each, x, y))
+    SubElement(svg, "path", d=baseline, style=f"stroke: {_INK}; stroke-width: 0.8")
+
+    texts = SubElement(svg, "g", style=_LETTERING)
+    for at, (_, text) in zip(marks, x_ticks, strict=True):
+        _write(texts, text, at, bottom + 14)
+    for at, (_, text) in zip(rules, y_ticks, strict=True):
+        _write(texts, text, left - 7, at + 3.4, style="text-anchor: end")
+    _write(texts, chart.x_label, (left + right) / 2, bottom + 29)
+    _write(texts, chart.y_label, -(top + bottom) / 2, 10, transform="rotate(-90)")
+    return tostring(svg, "unicode")
+
+
+def _write(parent: Element, text: str, x: float, y: float, **attributes: str) -> None:
+    if text:
+        SubElement(parent, "text", attributes, x=f"{x:g}", y=f"{y:g}").text = text
+
+
+def _paths(series: Series, x: _Axis, y: _Axis) -> Iterator[str]:
+    """Yield the paths of one series. A histogram's is the outline of its bins."""
+    style, across, up = _STYLES[series.style], np.asarray(series.x, float), np.asarray(series.y, float)
+    if style.is_histogram:
+        across, up = np.repeat(across, 2), np.pad(np.repeat(up, 2), 1)
+    points = map("{},{}".format, x.places(across), y.places(up))
+    if style.mark:
+        yield from (f"M{each}{style.mark}" for each in points)
+    elif len(across):
+        yield f"M{' '.join(points)}"
+
+
+def _limits(parts: list[Sequence[float]]) -> tuple[float, float]:
     """Return an axis's limits: the values' range with a margin, which equal values get too."""
     values = np.concatenate(parts)
     low, high = float(values.min()), float(values.max())
@@ -124,12 +117,31 @@ def _limits(parts: list[Any]) -> tuple[float, float]:
     return low - margin, high + margin
 
 
+def _x_ticks(chart: Chart, low: float, high: float) -> Ticks:
+    """Return the chart's own ticks or round ones, thinned until their texts do not run together."""
+    ticks = [each for each in chart.x_ticks or () if low <= each[0] <= high] or _round_ticks(low, high, 7)
+    while len(ticks) > 1 and _room_for(ticks) > 0.8 * chart.points[0]:
+        ticks = ticks[::2]
+    return ticks
+
+
+def _room_for(ticks: Ticks) -> float:
+    return len(ticks) * (max(len(text) for _, text in ticks) + 1) * _CHARACTER_POINTS
+
+
+def _y_ticks(chart: Chart, low: float, high: float) -> Ticks:
+    ticks = _round_ticks(low, high, 5 if chart.points[1] < 150 else 7, whole=chart.y_scale == "counts")
+    return [(at, f"{100 * at:.3g}%") for at, _ in ticks] if chart.y_scale == "shares" else ticks
+
+
 def _round_ticks(low: float, high: float, most: int, whole: bool = False) -> list[tuple[float, str]]:
-    """Return about `most` ticks at round numbers, with enough digits to tell them apart."""
-    places = MaxNLocator(most, steps=[1, 2, 5, 10], integer=whole).tick_values(low, high)
-    # Rounded to the step, or a tick at zero may read 5.551e-17.
-    decimals = max(0, -int(np.floor(np.log10(places[1] - places[0]) + 1e-6)))
-    inside = [round(float(at), decimals) for at in places if low <= at <= high]
+    """Return up to `most` ticks at round numbers, with enough digits to tell them apart."""
+    power = math.floor(math.log10((high - low) / most))
+    power = max(power, 0) if whole else power
+    for step in (each * 10.0**power for each in (1, 2, 5, 10)):
+        if len(multiples := range(math.ceil(low / step), math.floor(high / step) + 1)) <= most:
+            break
+    places = [round(each * step, -power) for each in multiples]  # or 0.3 would be 0.30000000000000004
     # `brief` shows four significant digits.
-    is_exact = all(math.isclose(float(f"{at:.4g}"), at, rel_tol=1e-12) for at in inside)
-    return [(at, brief(at) if is_exact else f"{at:,.12g}") for at in inside]
+    is_exact = all(math.isclose(float(f"{at:.4g}"), at, rel_tol=1e-12) for at in places)
+    return [(at, brief(at) if is_exact else f"{at:,.12g}") for at in places]

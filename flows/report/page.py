@@ -10,6 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -25,8 +26,8 @@ from shardmill.wording import plural
 
 from ..plan.context import Context
 from .columns import describe_data
+from .drawing import as_image
 from .formatting import clip, duration, number, percent, printable, run_time, score
-from .gallery import Gallery
 from .history import REPORTS, remember, report_path, score_trend, size_trend
 from .quality import describe_change, describe_model, find_comparison, headline_metric
 from .rejects import choose_rejects
@@ -48,8 +49,9 @@ def write_report(context: Context) -> StorePath:
 
 def load_templates() -> None:
     """Compile the templates ahead of need, which is most of the time that a page takes."""
-    for path in _TEMPLATES.glob("*.html"):
-        _environment().get_template(path.name)
+    with suppress(jinja2.TemplateError):  # it comes again in `write_report`, where it is only a warning
+        for path in _TEMPLATES.glob("*.html"):
+            _environment().get_template(path.name)
 
 
 def open_latest(spec: Spec) -> StorePath:
@@ -83,11 +85,10 @@ def open_latest(spec: Spec) -> StorePath:
 def _render(context: Context) -> str:
     """Fill `page.html`, which includes a template for each section that the run got far enough for."""
     style = (_TEMPLATES / "page.css").read_text(encoding="utf-8")
-    gallery, label = Gallery(context.store.home / "charts.json"), context.spec.label
-    verdict, headline = judge(context), headline_metric(context)
+    label, verdict, headline = context.spec.label, judge(context), headline_metric(context)
     data = describe_data(context.artifacts["validate"]) if "validate" in context.artifacts else None
     runs, template = remember(context, verdict), _environment().get_template("page.html")
-    page = template.render(
+    return template.render(
         context=context,
         spec=context.spec,
         summary=context.summary,
@@ -102,12 +103,10 @@ def _render(context: Context) -> str:
         score_trend=headline and score_trend(runs, headline),
         size_trend=size_trend(runs),
         has_report=lambda run_name: report_path(context.store.home, run_name).exists(),
-        image=gallery.image,
+        image=as_image,
         style=Markup(style),
         style_digest=base64.b64encode(hashlib.sha256(style.encode()).digest()).decode(),
     )
-    gallery.save()
-    return page
 
 
 @cache

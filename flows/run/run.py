@@ -1,6 +1,5 @@
 """One run from its spec to its final summary, whether a command or a Prefect deployment started it."""
 
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -136,8 +135,6 @@ class Run:
             records[stage] = StageRecord(status="failed", seconds=seconds)
         records[stage] = result.record(seconds)
         self.display.end(stage, records[stage], result.detail)
-        if stage == "validate" and result.ran:
-            threading.Thread(target=_load_matplotlib).start()
         return result
 
     def _time_limit(self, seconds: float | None) -> Callable[[], None]:
@@ -211,12 +208,6 @@ def holding_spec(store: Store, other: str) -> Iterator[None]:
         holding(store.lock, "The store is being cleaned or checked. Waiting for that to end.", shared=True),
     ):
         yield
-
-
-def _load_matplotlib() -> None:
-    """Import what draws the charts, while analyze leaves a core idle. The report tells of any failure."""
-    with suppress(Exception):
-        from ..report import drawing  # noqa: F401
 
 
 def _stop_of(error: BaseException | None) -> Stop | None:

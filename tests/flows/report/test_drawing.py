@@ -1,57 +1,67 @@
-"""Drawing a chart, and the cache of drawings."""
+"""Drawing a chart."""
 
+import re
+from typing import get_args, get_type_hints
 from xml.etree import ElementTree
 
-import matplotlib
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardmill._flows.report import gallery as gallery_module
 from shardmill._flows.report.charts import BLUE, Chart, Series
-from shardmill._flows.report.drawing import Easel
-from shardmill._flows.report.gallery import Gallery
-from shardmill.storage.files import read_json
+from shardmill._flows.report.drawing import draw
 
 
-def line(*y):
-    return Chart([Series("line", BLUE, list(range(len(y))), y)], x_ticks=[(0, "start")])
+def line(*y, **options):
+    return Chart([Series("line", BLUE, list(range(len(y))), y)], x_ticks=[(0, "start")], **options)
 
 
-@pytest.fixture(scope="module")
-def easel():
-    return Easel()
+def texts_in(svg):
+    return list(ElementTree.fromstring(svg).iterfind(".//{*}text"))
 
 
-def test_a_drawing_owes_nothing_to_the_one_before(easel):
-    histogram = Series("area", BLUE, [0, 1, 2], [0.25, 0.75])
-    easel.draw(Chart([histogram], "x", "y", y_scale="shares", points=(200, 105)))
-    assert easel.draw(line(1, 5, 2)) == Easel().draw(line(1, 5, 2))
+def y_ticks(chart):
+    return [each.text for each in texts_in(draw(chart)) if each.text != "start"]
 
 
-@settings(max_examples=25)
-@given(st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=3))
-def test_any_values_get_ticks_that_differ(easel, values):
-    texts = ElementTree.fromstring(easel.draw(line(*values))).iterfind(".//{*}text")
-    ticks = [each.text for each in texts if each.text != "start"]
-    assert len(set(ticks)) == len(ticks) >= 2 and max(map(len, ticks)) < 20
+def as_read(chart):
+    """The first series' points, as a reader takes them from the ticks' texts and places."""
+    svg = ElementTree.fromstring(drawn := draw(chart))
+    grid, baseline = (each.get("d") for each in svg.iterfind("{*}path"))
+    across, up = re.findall(r"M([\d.]+),[\d.]+v", baseline), re.findall(r",([\d.]+)H", grid)
+    values = [float(each.text) for each in texts_in(drawn)]
+    x = np.poly1d(np.polyfit(np.array(across, float), values[: len(across)], 1))
+    y = np.poly1d(np.polyfit(np.array(up, float), values[len(across) :], 1))
+    paths = " ".join(re.match(r"M[\d., ]+", each.get("d"))[0] for each in svg.find("{*}g"))
+    return np.array([(x(float(a)), y(float(b))) for a, b in re.findall(r"([\d.]+),([\d.]+)", paths)])
 
 
-def test_a_users_matplotlib_settings_are_neither_used_nor_changed(easel):
-    plain = easel.draw(line(1, 2))
-    with matplotlib.rc_context({"text.usetex": True, "font.size": 30, "lines.marker": "s"}):
-        before = dict(matplotlib.rcParams.copy()), matplotlib.get_backend(auto_select=False)
-        assert Easel().draw(line(1, 2)) == plain
-        assert (dict(matplotlib.rcParams.copy()), matplotlib.get_backend(auto_select=False)) == before
+@pytest.mark.parametrize("style", get_args(get_type_hints(Series)["style"]))
+def test_points_lie_where_the_axes_say(style):
+    x, y = [-3, 10, 42], [0.5, 7.25, 2]
+    expected = list(zip(x, y, strict=True))
+    if style in ("area", "steps"):
+        y, expected = y[:2], [(-3, 0), (-3, 0.5), (10, 0.5), (10, 7.25), (42, 7.25), (42, 0)]
+    drawn = as_read(Chart([Series(style, BLUE, x, y)], y_scale="counts"))
+    np.testing.assert_allclose(drawn, expected, atol=0.01)
 
 
-def test_the_cache_is_bounded_and_survives_damage(tmp_path, monkeypatch):
-    monkeypatch.setattr(gallery_module, "_KEPT", 3)
-    (path := tmp_path / "charts.json").write_text('{"version": 1, "draw')
-    for night in range(4):
-        gallery = Gallery(path)
-        steady, _ = gallery.image(line(1, 2)), gallery.image(line(night, 9))
-        gallery.save()
-    assert len(read_json(path)["drawings"]) == 3
-    monkeypatch.delattr(Easel, "draw")
-    assert Gallery(path).image(line(1, 2)) == steady
+@settings(max_examples=200)
+@given(
+    st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=3),
+    st.sampled_from([105, 180]),
+)
+def test_any_values_get_ticks_that_differ(values, height):
+    ticks = y_ticks(line(*values, points=(225, height)))
+    assert 7 >= len(set(ticks)) == len(ticks) >= 2 and max(map(len, ticks)) < 20
+
+
+def test_counts_are_whole_and_shares_are_percentages():
+    assert y_ticks(line(0, 2, y_scale="counts")) == ["0", "1", "2"]
+    assert y_ticks(line(0, 0, y_scale="counts")) == ["0", "1"]
+    assert y_ticks(line(0.1, 0.3, y_scale="shares", points=(200, 105))) == ["0%", "10%", "20%", "30%"]
+
+
+def test_a_label_stays_text():
+    assert texts_in(draw(line(1, 2, y_label="<b>&$x$")))[-1].text == "<b>&$x$"

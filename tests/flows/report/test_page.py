@@ -1,33 +1,23 @@
-"""What writing a page costs a cached run, and `shardmill report`."""
+"""A cached run's page, and `shardmill report`."""
 
-import json
 import os
-import subprocess
-import sys
 
 import pytest
 
 from shardmill._flows.cli.main import main
-from tests.support import ROOT
 from tests.support.canned import canned
 from tests.support.commands import make_project
 from tests.support.reporting import SPEC, reported, write_day
 from tests.support.waiting import wait_for
 
 
-def test_a_cached_run_draws_nothing(tmp_path):
+def test_a_cached_run_has_all_its_charts(tmp_path):
     for day in (1, 2):
         write_day(tmp_path, day)
         reported(tmp_path, SPEC, execute=canned)
-    code = (
-        "import json, sys; from tests.support.reporting import reported;"
-        "run = reported(sys.argv[1], json.loads(sys.argv[2]));"
-        "print(run.summary['outcome'], run.page.read_text().count('<img'), 'matplotlib' in sys.modules)"
-    )
-    command = [sys.executable, "-c", code, tmp_path, json.dumps(SPEC)]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    run = reported(tmp_path, SPEC)
     # There are two each of histograms, learning curves and trends.
-    assert done.stdout.split() == ["unchanged", "6", "False"], done.stderr
+    assert (run.summary["outcome"], run.page.read_text().count("<img")) == ("unchanged", 6)
 
 
 @pytest.fixture
