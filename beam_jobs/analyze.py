@@ -72,7 +72,7 @@ def _fit(spec: Spec, slot: Slot, ingested: Sequence[Artifact], kept: Forms, form
     label = None
     if spec.label:
         files = partials if spec.label.is_numeric else []
-        moments = (summary.plain for path in files for _, summary, _ in read_partials(path, ["label"]))
+        moments = (each.summary.plain for path in files for _, each in read_partials(path, ["label"]))
         labels = [each.info_as(IngestInfo).labels for each in ingested]
         counts = {split: sum_counts(each[split] for each in labels) for split in SPLITS}
         label = fit_label(spec.label, counts, sum(moments, Moments()))

@@ -129,7 +129,7 @@ def _write(
 
     def parts() -> Iterator[Packed]:
         for path, taken in shard.ranges:
-            chunk = read_chunk(path)[taken.start : taken.stop]
+            chunk = read_chunk(path, as_stored=fitted.user is None)[taken.start : taken.stop]
             for start in range(0, len(taken), part_rows):
                 rows = chunk.slice(start, part_rows)
                 for name, stored in shard.vectors.items():

@@ -11,13 +11,13 @@ import pyarrow as pa
 from shardmill.arrays import is_missing
 from shardmill.checks.profiles import ColumnProfile, ProfileSum, describe_rows, read_profile, write_profile
 from shardmill.labels.fitted import check_class_count, class_name
-from shardmill.reading.chunks import write_chunk
+from shardmill.reading.chunks import compacted, write_chunk
 from shardmill.reading.fields import TIME, Reading
 from shardmill.reading.images import image_form
 from shardmill.reading.tokens import kept_dtype
 from shardmill.reading.typed_rows import TypedRows
 from shardmill.spec.sources import SPLITS
-from shardmill.statistics import token_counts, write_partials
+from shardmill.statistics import summarize, token_counts, write_partials
 from shardmill.storage.files import FileEntry, StorePath, writing
 from shardmill.store.artifacts import Slot
 from shardmill.store.records import (
@@ -90,16 +90,16 @@ class PieceWriter:
 
     def _write_for_lookups(self, stem: str, split: str, rows: pa.RecordBatch) -> Chunk:
         file = f"{stem}.arrow"
-        self._files[file] = write_chunk(self._folder / file, rows, numbers=())
+        self._files[file] = write_chunk(self._folder / file, rows)
         chunk = Chunk(split=split, file=file, rows=rows.num_rows, string_bytes=0)
         return _with_times(chunk, rows).model_copy(update={"moments": moments_of(rows, self._reading)})
 
     def _write_chunk(self, stem: str, split: str, rows: pa.RecordBatch) -> Chunk:
         present = set(rows.schema.names)
         fields = [field for field in self._reading.fields if field.name in present]
-        numbers = {field.name for field in fields if field.kind == "number"}
+        stored = compacted(rows, {field.name for field in fields if field.kind == "number"})
         file, string_bytes = f"{stem}.arrow", 0
-        self._files[file] = write_chunk(self._folder / file, rows, numbers)
+        self._files[file] = write_chunk(self._folder / file, stored)
         for field in fields:
             cells = rows[field.name]
             if field.kind == "keep" and (dtype := kept_dtype(cells)):
@@ -116,10 +116,9 @@ class PieceWriter:
         )
         partials = {}
         if split == "train":
-            name, measured = f"{stem}.partials", [each.name for each in fields if each.has_statistics]
-            with writing(self._folder / name) as target:
-                partials = write_partials(target, rows, measured)
-            self._files[name], chunk = target.entry, chunk.model_copy(update={"partials": name})
+            partials = {each.name: summarize(stored[each.name]) for each in fields if each.has_statistics}
+            chunk = chunk.model_copy(update={"partials": (name := f"{stem}.partials")})
+            self._files[name] = write_partials(self._folder / name, partials)
         self._profile.add(describe_rows(rows, fields, partials))
         return chunk
 

@@ -107,7 +107,7 @@ def _read_piece(
         for batch, typed in enumerate(reader.read(piece, task.habits)):
             path = scratch / f"{number}-{batch}.arrow"
             if task.reading.uses:
-                write_chunk(path, typed.rows.append_column(_USABLE, pa.array(typed.usable)), numbers=())
+                write_chunk(path, typed.rows.append_column(_USABLE, pa.array(typed.usable)))
                 waiting.append(ChunkFile(path, len(typed.rows), moments_of(typed.rows, task.reading)))
             else:
                 scores += _score(task, typed.rows, typed.usable, path)
@@ -152,7 +152,7 @@ def _score(task: PredictTask, rows: pa.RecordBatch, usable: np.ndarray, beside: 
         model = _load(task.model)
     kept, scores = [field.name for field in task.reading.fields if field.kind == "keep"], []
     for number, scored in enumerate(score_rows(model, rows, usable, kept)):
-        write_chunk(file := beside.with_suffix(f".{number}.scores"), scored, numbers=())
+        write_chunk(file := beside.with_suffix(f".{number}.scores"), scored)
         scores.append(_Scores(file, scored.schema))
     return scores
 

@@ -1,7 +1,5 @@
 """Small functions on Arrow and NumPy arrays that many modules share."""
 
-from typing import NamedTuple
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -121,24 +119,34 @@ def is_empty(tokens: pa.Array) -> np.ndarray:
     return offsets[1:] == offsets[:-1]
 
 
-class Codes(NamedTuple):
-    """Numbers as their `places` among `values`, which are 0, 1, 2 and so on, and last NaN."""
+def coded(numbers: pa.Array) -> pa.Array:
+    """Return many floats as a dictionary array if all are small counts or NaN, and any others as they are.
 
-    values: np.ndarray
-    places: np.ndarray
+    Its entries are 0, 1, 2 and so on, and last NaN. It is smaller, and work can be done once for each entry.
+    """
+    if len(numbers) < _FEW_VALUES or not pa.types.is_floating(numbers.type):
+        return numbers
+    values = numbers.to_numpy() if not numbers.null_count else floats(numbers)
+    if (np.floor(sample := values[:: 1 + len(values) // 64]) < sample).any():
+        return numbers
+    highest = np.fmax.reduce(values)
+    if not highest < min(len(values) // 4, _MOST_CODES) or np.signbit(values).any():
+        return numbers
+    places = np.fmin(values, missing := int(highest) + 1)
+    if not ((indices := places.astype(np.min_scalar_type(missing))) == places).all():
+        return numbers
+    entries = np.append(np.arange(missing), np.nan).astype(np.float32)
+    return pa.DictionaryArray.from_arrays(indices, entries, safe=False)
 
 
-def as_codes(numbers: np.ndarray) -> Codes | None:
-    """Return many floats as `Codes` if all are small counts or NaN, so that work is done once for each."""
-    if numbers.size < _FEW_VALUES or (np.floor(sample := numbers[:: 1 + numbers.size // 64]) < sample).any():
-        return None
-    highest = np.fmax.reduce(numbers)
-    if not highest < min(numbers.size // 4, _MOST_CODES) or np.signbit(numbers).any():
-        return None
-    coded = np.fmin(numbers, np.floor(highest) + 1)
-    if not ((places := coded.astype(np.int32)).astype(coded.dtype) == coded).all():
-        return None
-    return Codes(np.append(np.arange(int(highest) + 1), np.nan), places)
+def is_coded(cells: pa.Array) -> bool:
+    """Tell whether typed cells are numbers that `coded` has made a dictionary of."""
+    return isinstance(cells, pa.DictionaryArray) and pa.types.is_floating(cells.type.value_type)
+
+
+def uncoded(cells: pa.Array) -> pa.Array:
+    """Return coded numbers as floats, and any other typed cells as they are."""
+    return cells.dictionary_decode() if is_coded(cells) else cells
 
 
 def lengths_of(lists: pa.Array) -> np.ndarray:

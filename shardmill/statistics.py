@@ -2,30 +2,31 @@
 
 A chunk's statistics are its *partials*. Their file is Arrow IPC with one record batch for each field. The
 batch's metadata holds a `Summary`, and its rows are counted *items*: tokens, or points that each stand for
-the numbers around them.
+the numbers around them. A point is stored as its eight bytes, so that all batches have one small schema.
 """
 
 import functools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import limits
-from shardmill.arrays import as_codes, floats, hash_bytes, is_empty, is_list, lengths_of
+from shardmill.arrays import coded, floats, hash_bytes, is_coded, is_empty, is_list, lengths_of
 from shardmill.errors import DataError
 from shardmill.spellings import one_spelling
-from shardmill.storage.files import StorePath, open_arrow
+from shardmill.storage.files import FileEntry, StorePath, open_arrow, writing
 from shardmill.token_keys import keys_of, tokens_of
 
 # Each point stands for at most 1/1024 of a chunk, ten times finer than tft.quantiles' default epsilon.
 _POINTS = 1024
-_SCHEMA = pa.schema([("token", pa.large_binary()), ("point", pa.float64()), ("count", pa.int64())])
+_SCHEMA = pa.schema([("item", pa.binary()), ("count", pa.int32())])
+_POINT_OFFSETS = pa.py_buffer(8 * np.arange(_POINTS + 1, dtype=np.int32))
 
 
 def signed_log(values: np.ndarray) -> np.ndarray:
@@ -48,7 +49,7 @@ class Moments:
             return cls()
         # Relative to the first value, so that a constant column has exactly no spread.
         shifted = values - values[0]
-        mean = shifted.mean()
+        mean = shifted.sum() / values.size
         shifted -= mean
         return cls(values.size, float(values[0] + mean), float(np.square(shifted, out=shifted).sum()))
 
@@ -84,8 +85,12 @@ class Summary:
         return Summary(self.plain + other.plain, self.logged + other.logged, low, high, longest)
 
 
-# A column's summary, and its items: tokens or points, with their counts.
-Summarized = tuple[Summary, pa.RecordBatch]
+class Partial(NamedTuple):
+    """A column's statistics in one chunk. Its `items` are an Arrow array of tokens, or NumPy's of points."""
+
+    summary: Summary
+    items: Any
+    counts: np.ndarray
 
 
 def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
@@ -97,55 +102,69 @@ def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
     return tokens.dictionary.filter(used), counts[used]
 
 
-def summarize(column: pa.Array) -> Summarized:
-    """Return the summary and the items of a typed column of numbers or tokens, or of lists of them."""
+def summarize(column: pa.Array) -> Partial:
+    """Return the statistics of a typed column of numbers or tokens, or of lists of them."""
     longest = 0
     if is_list(column.type):
         column, longest = column.flatten(), int(lengths_of(column).max(initial=0))
-    if pa.types.is_dictionary(column.type):
+    if isinstance(column, pa.DictionaryArray) and not is_coded(column):
         tokens, counts = token_counts(column)
-        items = [one_spelling(tokens), pa.nulls(len(tokens), pa.float64()), counts]
-        return Summary(longest=longest), pa.record_batch(items, _SCHEMA)
-    values, logs = _sorted_with_logs(floats(column))
-    edges = np.linspace(0, len(values), min(len(values), _POINTS) + 1).astype(np.int64)
-    points = values[(edges[:-1] + edges[1:]) // 2]
+        return Partial(Summary(longest=longest), one_spelling(tokens), counts)
+    values, logs = _sorted_with_logs(column)
+    middles, counts = _even_parts(len(values))
     low, high = (float(values[0]), float(values[-1])) if values.size else (np.inf, -np.inf)
-    summary = Summary(Moments.of(values), Moments.of(logs), low, high, longest)
-    items = [pa.nulls(len(points), pa.large_binary()), points, np.diff(edges)]
-    return summary, pa.record_batch(items, _SCHEMA)
+    return Partial(Summary(Moments.of(values), Moments.of(logs), low, high, longest), values[middles], counts)
 
 
-def _sorted_with_logs(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the values without NaN in order, and the `signed_log` of each."""
-    if codes := as_codes(values):
-        distinct, counts = codes.values[:-1], np.bincount(codes.places, minlength=len(codes.values))[:-1]
+@functools.lru_cache(maxsize=64)
+def _even_parts(count: int) -> tuple[np.ndarray, np.ndarray]:
+    """Cut so many values into a part for each point, and return each part's middle and its size."""
+    edges = np.linspace(0, count, min(count, _POINTS) + 1).astype(np.int64)
+    return (edges[:-1] + edges[1:]) // 2, np.diff(edges)
+
+
+def _sorted_with_logs(numbers: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Return the numbers without NaN in order, and the `signed_log` of each."""
+    if is_coded(numbers := coded(numbers)):
+        distinct = floats(numbers.dictionary)[:-1]
+        counts = np.bincount(numbers.indices.to_numpy(), minlength=len(distinct))[: len(distinct)]
         return distinct.repeat(counts), signed_log(distinct).repeat(counts)
-    values = np.sort(values)
+    values = np.sort(floats(numbers))
     values = values[: values.searchsorted(np.nan)]
     return values, signed_log(values)
 
 
-def write_partials(
-    file: Path | IO[bytes], rows: pa.RecordBatch, names: Sequence[str]
-) -> dict[str, Summarized]:
-    """Summarize the named columns into a file, and return what was written."""
-    written = {name: summarize(rows[name]) for name in names}
-    with pa.ipc.new_file(file, _SCHEMA.with_metadata({"fields": json.dumps(list(names))})) as writer:
-        for summary, items in written.values():
-            writer.write_batch(items, custom_metadata={"summary": json.dumps(summary, default=vars)})
-    return written
+def write_partials(path: StorePath, partials: Mapping[str, Partial]) -> FileEntry:
+    """Write the statistics of a chunk's columns into a file."""
+    schema = _SCHEMA.with_metadata({"fields": json.dumps(list(partials))})
+    with writing(path) as file, pa.ipc.new_file(file, schema) as writer:
+        for summary, items, counts in partials.values():
+            if isinstance(items, np.ndarray):
+                stored = pa.Array.from_buffers(
+                    pa.binary(), len(items), [None, _POINT_OFFSETS, pa.py_buffer(items)]
+                )
+                metadata = {"numbers": json.dumps(summary, default=vars)}
+            else:
+                stored, metadata = items.cast(pa.binary()), {"longest": str(summary.longest)}
+            writer.write_batch(pa.record_batch([stored, counts.astype(np.int32)], _SCHEMA), metadata)
+    return file.entry
 
 
-def read_partials(path: StorePath, names: Sequence[str]) -> Iterator[tuple[str, Summary, pa.RecordBatch]]:
-    """Yield the name, the summary and the items of each of the named columns in a file."""
+def read_partials(path: StorePath, names: Sequence[str]) -> Iterator[tuple[str, Partial]]:
+    """Yield the name and the statistics of each of the named columns in a file."""
     with pa.OSFile(str(path)) if isinstance(path, Path) else open_arrow(path) as file:
         reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
         positions = _positions(reader.schema.metadata[b"fields"])
         for name in names:
-            items, metadata = reader.get_batch_with_custom_metadata(positions[name])
-            values = json.loads(metadata[b"summary"])
-            moments = {key: Moments(**values[key]) for key in ("plain", "logged")}
-            yield name, Summary(**{**values, **moments}), items
+            batch, metadata = reader.get_batch_with_custom_metadata(positions[name])
+            items, counts = batch.columns
+            if b"numbers" in metadata:
+                values = json.loads(metadata[b"numbers"])
+                summary = Summary(**values | {key: Moments(**values[key]) for key in ("plain", "logged")})
+                items = np.frombuffer(items.buffers()[2], float, len(items))
+            else:
+                summary = Summary(longest=int(metadata[b"longest"]))
+            yield name, Partial(summary, items, counts.to_numpy())
 
 
 @functools.lru_cache(maxsize=1)
@@ -161,25 +180,25 @@ _QUANTILE_POINTS = 2**15
 _VOCABULARY_ORDER = [("count", "descending"), ("token", "descending")]
 
 
-def _size(counts: pa.Table | pa.RecordBatch) -> int:
+def _size(tokens: pa.Array) -> int:
     """Return the number of tokens, with long ones counting for more, so that bytes are bounded too."""
-    return max(counts.num_rows, counts.nbytes // 64)
+    return max(len(tokens), tokens.get_total_buffer_size() // 48)
 
 
-def _exact_keys(tokens: pa.ChunkedArray) -> np.ndarray | None:
+def _exact_keys(tokens: pa.Array) -> np.ndarray | None:
     """Return the tokens' keys, or None if any of them is not exact."""
     parts = [np.zeros(0, np.uint64)]
     for start in range(0, len(tokens), _KEYED_AT_ONCE):
-        keys, hashed = keys_of(tokens.slice(start, _KEYED_AT_ONCE).combine_chunks())
+        keys, hashed = keys_of(tokens.slice(start, _KEYED_AT_ONCE))
         if hashed.size:
             return None
         parts.append(keys)
     return np.concatenate(parts)
 
 
-def _sum_by_token(tokens: pa.ChunkedArray, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
+def _sum_by_token(tokens: pa.Array, counts: np.ndarray) -> tuple[pa.Array, np.ndarray]:
     """Return each token once, with the sum of its counts."""
-    encoded = tokens.dictionary_encode().combine_chunks()
+    encoded = tokens.dictionary_encode()
     totals = np.zeros(len(encoded.dictionary), np.int64)
     np.add.at(totals, encoded.indices.to_numpy(), counts)
     return encoded.dictionary, totals
@@ -206,53 +225,59 @@ class TokenCounter:
 
     def __init__(self, spill_folder: Path, capacity: int = 500_000, depth: int = 0) -> None:
         self._folder, self._capacity, self._depth = spill_folder, capacity, depth
-        self._held: list[pa.RecordBatch] = []
+        self._tokens: list[pa.Array] = []
+        self._counts: list[np.ndarray] = []
         self._held_size = 0
         self._spilled = False
 
-    def add(self, items: pa.RecordBatch) -> None:
-        """Add one chunk's `token` and `count` columns."""
-        self._held.append(items.select(_COUNTS.names))
-        self._held_size += _size(items)
-        if self._held_size > 2 * self._capacity or len(self._held) > 1000:
-            summed = self._sum()
+    def add(self, tokens: pa.Array, counts: np.ndarray) -> None:
+        """Add one chunk's tokens, with their counts."""
+        self._hold(tokens, counts)
+        if self._held_size > 2 * self._capacity or len(self._tokens) > 1000:
+            tokens, counts = self._sum()
             pa.default_memory_pool().release_unused()  # Arrow would keep the parts' room a while
-            if _size(summed) > self._capacity and summed.num_rows > _SPILL_BUCKETS:
-                self._spill(summed)
-            else:
-                self._held, self._held_size = summed.to_batches(), _size(summed)
+            is_too_large = _size(tokens) > self._capacity and len(tokens) > _SPILL_BUCKETS
+            (self._spill if is_too_large else self._hold)(tokens, counts)
 
-    def _sum(self) -> pa.Table:
-        """Return the counts in memory with each token once, and let go of them."""
-        held = pa.Table.from_batches(self._held, _COUNTS)
-        self._held, self._held_size = [], 0
-        tokens, counts = held["token"], held["count"].to_numpy()
+    def _hold(self, tokens: pa.Array, counts: np.ndarray) -> None:
+        self._tokens.append(tokens.cast(pa.large_binary()))
+        self._counts.append(counts)
+        self._held_size += _size(tokens)
+
+    def _sum(self) -> tuple[pa.Array, np.ndarray]:
+        """Return the tokens in memory with the sum of each one's counts, and let go of them."""
+        tokens = pa.chunked_array(self._tokens, pa.large_binary()).combine_chunks()
+        counts = np.concatenate([np.zeros(0, np.int64), *self._counts])
+        self._tokens, self._counts, self._held_size = [], [], 0
         keys = _exact_keys(tokens)
-        summed = _sum_by_token(tokens, counts) if keys is None else _sum_by_key(keys, counts)
-        return pa.table([*summed], _COUNTS.names)
+        return _sum_by_token(tokens, counts) if keys is None else _sum_by_key(keys, counts)
 
-    def _spill(self, counts: pa.Table) -> None:
+    def _spill(self, tokens: pa.Array, counts: np.ndarray) -> None:
         """Append each token's count to the file of its hash bucket."""
         self._spilled = True
         self._folder.mkdir(parents=True, exist_ok=True)
-        hashes = hash_bytes(counts["token"].combine_chunks()) >> np.uint64(6 * self._depth)
+        rows, hashes = (
+            pa.record_batch([tokens, counts], _COUNTS),
+            hash_bytes(tokens) >> np.uint64(6 * self._depth),
+        )
         buckets = (hashes % np.uint64(_SPILL_BUCKETS)).astype(np.uint8)
         for bucket in range(_SPILL_BUCKETS):
             with (self._folder / f"{bucket}.arrows").open("ab") as file:
-                file.writelines(batch.serialize() for batch in counts.filter(buckets == bucket).to_batches())
+                file.write(rows.filter(buckets == bucket).serialize())
 
     def totals(self) -> Iterator[pa.Table]:
         """Yield tables of `token` and `count`, which between them hold each token once."""
         if not self._spilled:
-            yield self._sum()
+            yield pa.table([*self._sum()], schema=_COUNTS)
             return
-        self._spill(self._sum())
+        self._spill(*self._sum())
         for bucket in range(_SPILL_BUCKETS):
             path = self._folder / f"{bucket}.arrows"
             counter = TokenCounter(self._folder / str(bucket), self._capacity, self._depth + 1)
             with pa.OSFile(str(path)) as file:
                 for message in pa.ipc.MessageReader.open_stream(file):
-                    counter.add(pa.ipc.read_record_batch(message, _COUNTS))
+                    tokens, counts = pa.ipc.read_record_batch(message, _COUNTS).columns
+                    counter.add(tokens, counts.to_numpy())
             path.unlink()
             yield from counter.totals()
 
@@ -281,7 +306,11 @@ def _commonest(counts: pa.Table, top_k: int | None) -> pa.Table:
     if top_k and len(counts) > (needed := top_k + 64):
         numbers = counts["count"].to_numpy()
         counts = counts.filter(numbers >= np.partition(numbers, -needed)[-needed])
-    return counts.combine_chunks().sort_by(_VOCABULARY_ORDER)[:top_k]
+    counts = counts.combine_chunks()
+    if (keys := _exact_keys(counts["token"].combine_chunks())) is None:
+        return counts.sort_by(_VOCABULARY_ORDER)[:top_k]
+    by_token = keys.byteswap().argsort()  # with its first byte highest, a key sorts as its token does
+    return counts.take(by_token[counts["count"].to_numpy()[by_token].argsort(kind="stable")][::-1])[:top_k]
 
 
 class QuantileSketch:
@@ -291,10 +320,10 @@ class QuantileSketch:
         self._points: list[np.ndarray] = []
         self._counts: list[np.ndarray] = []
 
-    def add(self, items: pa.RecordBatch) -> None:
-        """Add one chunk's `point` and `count` columns."""
-        self._points.append(items["point"].to_numpy())
-        self._counts.append(items["count"].to_numpy().astype(float))
+    def add(self, points: np.ndarray, counts: np.ndarray) -> None:
+        """Add one chunk's points, with their counts."""
+        self._points.append(points)
+        self._counts.append(counts.astype(float))
         if len(self._points) > 256:
             total = sum(counts.sum() for counts in self._counts)
             if total:

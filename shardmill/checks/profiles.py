@@ -19,7 +19,7 @@ from shardmill.reading.fields import TIME, Field
 from shardmill.reading.images import decoded_images, pixels_of
 from shardmill.reading.text import to_words
 from shardmill.spellings import one_spelling
-from shardmill.statistics import Moments, Summarized, summarize
+from shardmill.statistics import Moments, Partial, summarize
 from shardmill.storage.files import FileEntry, StorePath, writing
 from shardmill.store.artifacts import Artifact
 from shardmill.store.records import IngestInfo
@@ -212,7 +212,7 @@ class ProfileSum:
         return {name: ColumnProfile.merged(parts) for name, parts in self._parts.items()}
 
 
-def describe_rows(rows: pa.RecordBatch, fields: Sequence[Field], known: Mapping[str, Summarized]) -> Profile:
+def describe_rows(rows: pa.RecordBatch, fields: Sequence[Field], known: Mapping[str, Partial]) -> Profile:
     """Make the profile of typed rows.
 
     `known` holds the columns that ingest has already sorted and counted for its statistics, so that this work
@@ -222,7 +222,7 @@ def describe_rows(rows: pa.RecordBatch, fields: Sequence[Field], known: Mapping[
     return {each.name: _describe(rows[each.name], each, known.get(each.name)) for each in described}
 
 
-def _describe(cells: pa.Array, field: Field, known: Summarized | None) -> ColumnProfile:
+def _describe(cells: pa.Array, field: Field, known: Partial | None) -> ColumnProfile:
     """Make the profile of one column."""
     if field.kind == "keep":
         absent = flags(pc.is_null(cells, nan_is_null=True))
@@ -234,16 +234,15 @@ def _describe(cells: pa.Array, field: Field, known: Summarized | None) -> Column
         cells = pa.array(pixels.sum(axis=1, dtype=np.uint32) / pixels.shape[1])
     elif field.kind == "text" and field.raw:
         cells = to_words(cells)
-    summary, items = known or summarize(cells)
-    counts, listed = items["count"].to_numpy(), is_list(cells.type)
-    total = int(counts.sum())
+    summary, items, counts = known or summarize(cells)
+    total, listed = int(counts.sum()), is_list(cells.type)
     missing = int((lengths_of(cells) == 0).sum()) if listed else len(cells) - total
     if not total:
         return ColumnProfile(len(cells), len(cells))
     if field.kind in ("token", "text"):
-        return ColumnProfile(len(cells), missing, tokens=Tokens.most_frequent(items["token"], counts, total))
+        return ColumnProfile(len(cells), missing, tokens=Tokens.most_frequent(items, counts, total))
     in_order = _in_order(cells.flatten() if listed else cells)
-    numbers = Numbers(items["point"].to_numpy(), counts, summary.low, summary.high, summary.plain, in_order)
+    numbers = Numbers(items, counts, summary.low, summary.high, summary.plain, in_order)
     return ColumnProfile(len(cells), missing, numbers)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import pyarrow as pa
 
-from shardmill.arrays import flags, floats, is_bytes
+from shardmill.arrays import coded, flags, floats, is_bytes, is_coded, uncoded
 from shardmill.dataset.columns import Column
 from shardmill.features.fitted import Fitted, read_vocabulary
 from shardmill.features.registry import transform_type
@@ -36,7 +36,12 @@ class Encoder:
         """Return the arrays of the model's inputs alone."""
         outputs: dict[str, np.ndarray] = {}
         for name, fit in self._fitted.features.items():
-            arrays = transform_type(fit).encode(cells[name], fit, self._vocabularies.get(name))
+            encode, vocabulary = transform_type(fit).encode, self._vocabularies.get(name)
+            if is_coded(own := coded(cells[name])):
+                places = own.indices.to_numpy()
+                arrays = [each.take(places, axis=0) for each in encode(own.dictionary, fit, vocabulary)]
+            else:
+                arrays = encode(own, fit, vocabulary)
             outputs.update(zip(self._names[name], arrays, strict=True))
         return outputs
 
@@ -46,9 +51,9 @@ def encode_others(fitted: Fitted, cells: Mapping[str, pa.Array]) -> dict[str, np
     outputs = {}
     for column in fitted.columns:
         if column.role == "label" and fitted.label:
-            outputs["label"] = task_of(fitted.label).encode(cells["label"])
+            outputs["label"] = task_of(fitted.label).encode(uncoded(cells["label"]))
         elif column.role == "weight":
-            outputs["weight"] = floats(cells["weight"])
+            outputs["weight"] = floats(uncoded(cells["weight"]))
         elif column.role == "keep" and column.name in cells:
             outputs |= _kept(cells[column.name], column)
     return outputs

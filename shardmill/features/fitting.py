@@ -37,10 +37,10 @@ def fit_features(
         merged[name] = Merged(folder, (forms or {}).get(name, ()), merger, Summary(), float_dtype)
     summarized = [name for name, each in features.items() if feature_field(name, each).has_statistics]
     for path in partials:
-        for name, summary, items in read_partials(path, summarized):
+        for name, (summary, items, counts) in read_partials(path, summarized):
             merged[name].summary += summary
             if merger := merged[name].merger:
-                merger.add(items)
+                merger.add(items, counts)
     # Each is popped, so that its counts are freed before the next vocabulary is sorted.
     return {name: kinds[name].fit(name, options, merged.pop(name)) for name, options in features.items()}
 

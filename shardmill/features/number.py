@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill import progress
-from shardmill.arrays import as_codes, floats, lengths_of, pad
+from shardmill.arrays import floats, lengths_of, pad
 from shardmill.dataset.columns import Column
 from shardmill.features.base import FeatureType, ListType, Lookup, Merged, Tensor, warn_of_no_values
 from shardmill.features.fitted import FittedFeature
@@ -43,11 +43,7 @@ class NumberType(FeatureType[Scaled]):
         return [Column.plain(name, "number", "float32")]
 
     def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
-        is_narrow = cells.type == pa.float32() and not cells.null_count
-        values = cells.to_numpy() if is_narrow else floats(cells)
-        if codes := as_codes(values):
-            return [scaled(codes.values, fit).take(codes.places)]
-        return [scaled(values.astype(float, copy=False), fit)]
+        return [scaled(floats(cells), fit)]
 
     def graph(self, raw: Tensor, fit: FittedFeature, lookup: Lookup | None) -> list[Tensor]:
         return [scaled_in_graph(raw, fit)]

@@ -5,22 +5,31 @@ from collections.abc import Collection
 import numpy as np
 import pyarrow as pa
 
+from shardmill.arrays import coded, is_coded, uncoded
 from shardmill.storage.files import FileEntry, StorePath, read_arrow, writing
 
 
-def write_chunk(path: StorePath, rows: pa.RecordBatch, numbers: Collection[str]) -> FileEntry:
-    """Write rows atomically. The columns named in `numbers` become float32 where that loses nothing."""
+def compacted(rows: pa.RecordBatch, numbers: Collection[str]) -> pa.RecordBatch:
+    """Return the rows with the columns named in `numbers` as codes or float32, where that loses nothing."""
     columns = zip(rows.schema.names, rows.columns, strict=True)
-    rows = pa.record_batch({name: _narrowed(cells) if name in numbers else cells for name, cells in columns})
+    return pa.record_batch(
+        {name: _narrowed(coded(each)) if name in numbers else each for name, each in columns}
+    )
+
+
+def write_chunk(path: StorePath, rows: pa.RecordBatch) -> FileEntry:
+    """Write rows, whole or not at all."""
     with writing(path) as file, pa.ipc.new_file(file, rows.schema) as writer:
         writer.write_batch(rows)
     return file.entry
 
 
-def read_chunk(path: StorePath) -> pa.RecordBatch:
-    """Return the rows of a chunk."""
+def read_chunk(path: StorePath, as_stored: bool = False) -> pa.RecordBatch:
+    """Return the rows of a chunk. Numbers that are stored as codes become float32, unless `as_stored`."""
     (rows,) = read_arrow(path)
-    return rows
+    if as_stored or not any(map(is_coded, rows.columns)):
+        return rows
+    return pa.record_batch(list(map(uncoded, rows.columns)), rows.schema.names)
 
 
 def _narrowed(column: pa.Array) -> pa.Array:

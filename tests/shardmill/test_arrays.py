@@ -4,31 +4,31 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from shardmill.arrays import as_codes, distinct, filled, floats
+from shardmill.arrays import coded, distinct, filled, floats, is_coded, uncoded
 
 
 def counts_with(odd, dtype):
     values = np.arange(5000, dtype=dtype) % 100
     values[[1, 2]] = odd, np.nan
-    return values
+    return pa.array(values)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("odd", [7.0, np.nan])
 def test_counts_become_codes_that_give_them_back(odd, dtype):
-    codes = as_codes(values := counts_with(odd, dtype))
-    assert len(codes.values) == 101
-    np.testing.assert_array_equal(codes.values[codes.places], values)
+    codes = coded(values := counts_with(odd, dtype))
+    assert len(codes.dictionary) == 101
+    np.testing.assert_array_equal(uncoded(codes).to_numpy(), values.to_numpy())
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("odd", [0.5, 98.5, 99.5, -1.0, -0.0, 1e9, np.inf])
 def test_one_value_that_is_no_small_count_rules_codes_out(odd, dtype):
-    assert as_codes(counts_with(odd, dtype)) is None
+    assert not is_coded(coded(counts_with(odd, dtype)))
 
 
 def test_values_that_are_all_missing_are_no_codes():
-    assert as_codes(np.full(5000, np.nan)) is None
+    assert not is_coded(coded(pa.array(np.full(5000, np.nan))))
 
 
 @pytest.mark.parametrize("nulls", [[], [None]])

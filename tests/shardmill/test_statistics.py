@@ -17,14 +17,14 @@ from shardmill.reading.cells import Habits
 from shardmill.reading.tokens import to_tokens
 from shardmill.spec.label import LabelSpec
 from shardmill.spec.load import make_spec
-from shardmill.statistics import Moments, TokenCounter, write_partials
+from shardmill.statistics import Moments, TokenCounter, read_partials, summarize, write_partials
 
 
 def fit(folder, feature, chunks):
     spec = make_spec({"name": "a", "sources": {"path": "a.csv"}, "features": {"x": feature}}, folder)
     paths = [folder / f"{number}.arrow" for number in range(len(chunks))]
     for path, chunk in zip(paths, chunks, strict=True):
-        write_partials(path, pa.record_batch({"x": chunk}), ["x"])
+        write_partials(path, {"x": summarize(pa.array(chunk))})
     return fit_features(spec.features, paths, folder, folder / "scratch")["x"]
 
 
@@ -49,16 +49,26 @@ def test_moments_do_not_depend_on_how_rows_are_chunked(tmp_path_factory, chunks,
 def test_counts_are_summarized_to_the_same_bits_as_other_numbers(monkeypatch):
     rng = np.random.default_rng(0)
     column = pa.array(rng.geometric(0.02, 20_000).astype(float), mask=rng.random(20_000) < 0.1)
-    by_codes = statistics.summarize(column)
-    monkeypatch.setattr(statistics, "as_codes", lambda _: None)
-    assert statistics.summarize(column) == by_codes
+    by_codes = summarize(column)
+    monkeypatch.setattr(statistics, "coded", lambda numbers: numbers)
+    np.testing.assert_equal(summarize(column), by_codes)
 
 
-def test_a_column_without_tokens_is_stored_as_an_empty_one(tmp_path):
-    no_entries = pa.array([], pa.dictionary(pa.int8(), pa.large_binary()))
-    write_partials(tmp_path / "empty", pa.record_batch({"x": no_entries}), ["x"])
-    write_partials(tmp_path / "missing", pa.record_batch({"x": to_tokens(pa.nulls(3), Habits())}), ["x"])
-    assert (tmp_path / "missing").read_bytes() == (tmp_path / "empty").read_bytes()
+@pytest.mark.parametrize(
+    ("column", "items", "counts"),
+    [
+        (to_tokens(pa.array(["b", None, "a", "b"]), Habits()), [b"b", b"a"], [2, 1]),
+        (to_tokens(pa.nulls(3), Habits()), [], []),
+        (pa.array([], pa.dictionary(pa.int8(), pa.large_binary())), [], []),
+        (pa.array([[0.1, -2.0], [np.nan]]), [-2.0, 0.1], [1, 1]),
+        (pa.array([np.nan]), [], []),
+    ],
+)
+def test_partials_come_back_as_they_were_written(tmp_path, column, items, counts):
+    written = summarize(column)
+    write_partials(tmp_path / "partials", {"other": summarize(pa.array([7.0])), "x": written})
+    ((_, read),) = read_partials(tmp_path / "partials", ["x"])
+    assert (read.summary, read.items.tolist(), read.counts.tolist()) == (written.summary, items, counts)
 
 
 def test_a_small_spread_far_from_zero_is_kept(tmp_path):
@@ -112,7 +122,7 @@ def test_counts_spill_to_files_and_stay_exact(tmp_path, monkeypatch, top_k, min_
         counts = Counter(b"%d" % number for number in chunk)
         expected += counts
         tokens = pa.array(counts.keys(), pa.large_binary())
-        counter.add(pa.record_batch({"token": tokens, "count": list(counts.values())}))
+        counter.add(tokens, np.array([*counts.values()]))
     assert any((tmp_path / "spill").iterdir())
     found = [(row["token"], row["count"]) for row in counter.vocabulary("x", top_k, min_count).to_pylist()]
     assert found == [item for item in ranked(expected) if item[1] >= (min_count or 1)][:top_k]

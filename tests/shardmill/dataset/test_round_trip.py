@@ -15,7 +15,7 @@ from shardmill.features.fitted import FIRST_TOKEN_ID, MISSING_ID, Fitted, read_v
 from shardmill.features.fitting import feature_columns, fit_features, other_columns
 from shardmill.reading.tokens import kept_dtype
 from shardmill.spec.load import make_spec
-from shardmill.statistics import write_partials
+from shardmill.statistics import summarize, write_partials
 from tests.support.datasets import LAYOUTS, joined, write_dataset
 from tests.support.reading import readers, saved
 from tests.support.tf_examples import write_examples
@@ -60,7 +60,7 @@ def write_jsonl(folder, rows):
 def fit(rows, folder):
     spec = make_spec({"name": "t", "sources": [{"path": "t"}], "features": FEATURES}, folder)
     learnt = {name: each for name, each in spec.features.items() if each.type != "keep"}
-    write_partials(folder / "partial", rows, list(learnt))
+    write_partials(folder / "partial", {name: summarize(rows[name]) for name in learnt})
     features = fit_features(learnt, [folder / "partial"], folder, folder / "scratch")
     columns = [column for name, each in features.items() for column in feature_columns(name, each)]
     columns += other_columns(None, False, {name: [kept_dtype(rows[name])] for name in ("id", "note")})

@@ -25,7 +25,7 @@ from shardmill.serving.served import Served
 from shardmill.sources.registry import open_source
 from shardmill.spec.features import OPTIONS
 from shardmill.spec.load import make_spec
-from shardmill.statistics import write_partials
+from shardmill.statistics import summarize, write_partials
 from shardmill.storage.fingerprints import Fingerprints
 
 
@@ -82,7 +82,7 @@ class Case:
         assert self.usable[:-1].all()
         self.cells = column.filter(self.usable)
         train = pa.record_batch({"x": column[: len(cells)][: self.train_rows]})
-        write_partials(self.folder / "partials", train, ["x"] if field.has_statistics else [])
+        write_partials(self.folder / "partials", {"x": summarize(train["x"])} if field.has_statistics else {})
         forms = {"x": [image_form(column)]} if field.kind == "image" else {}
         fits = fit_features(self.spec.features, [self.folder / "partials"], self.folder, self.folder, forms)
         self.fit, self.columns = fits["x"], feature_columns("x", fits["x"])

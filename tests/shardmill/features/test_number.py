@@ -11,7 +11,7 @@ from shardmill.features.fitted import FittedFeature
 from shardmill.features.fitting import fit_features
 from shardmill.features.number import scaled, scaled_in_graph
 from shardmill.spec.load import make_spec
-from shardmill.statistics import write_partials
+from shardmill.statistics import summarize, write_partials
 from tests.support.building import build
 from tests.support.waiting import listening
 
@@ -25,7 +25,7 @@ def fit(tmp_path):
         spec = make_spec({"name": "test", "sources": [{"path": "x.csv"}], "features": features}, tmp_path)
         paths = [tmp_path / "first", tmp_path / "second"]
         for path, part in zip(paths, np.array_split(values, 2), strict=True):
-            write_partials(path, pa.record_batch({"x": part}), ["x"])
+            write_partials(path, {"x": summarize(pa.array(part))})
         with listening() as notes:
             fitted = fit_features(spec.features, paths, tmp_path, tmp_path, float_dtype=stored)["x"]
         return FittedFeature.model_validate_json(fitted.model_dump_json()), "\n".join(notes)

@@ -15,7 +15,7 @@ from shardmill.features.fitted import read_vocabulary
 from shardmill.features.text import split_words
 from shardmill.reading.text import to_words
 from shardmill.spec.features import Words
-from shardmill.statistics import write_partials
+from shardmill.statistics import summarize, write_partials
 from tests.support.reading import read, saved
 from tests.support.samples import WORDS
 
@@ -67,7 +67,7 @@ def test_bytes_that_are_not_text_are_refused(tmp_path):
 def test_vocabulary_and_length_are_bounded_by_default(tmp_path, monkeypatch, options, vocabulary, length):
     monkeypatch.setattr(text, "_TOP_K", 2)
     monkeypatch.setattr(text, "_MAX_LENGTH", 4)
-    write_partials(tmp_path / "p", pa.record_batch({"x": to_words(pa.array(["A a b c B", "a"]))}), ["x"])
+    write_partials(tmp_path / "p", {"x": summarize(to_words(pa.array(["A a b c B", "a"])))})
     fitted = fitting.fit_features({"x": Words(type="text", **options)}, [tmp_path / "p"], tmp_path, tmp_path)
     assert read_vocabulary(tmp_path, "x").to_pylist() == vocabulary
     assert fitted["x"].shape == (length,)
