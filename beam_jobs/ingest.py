@@ -1,9 +1,11 @@
 """The Beam jobs that make typed copies of partitions: `ingest` from the sources, and `cut` from those copies.
 
 Workers ingest pieces, and leave a record of each in the partition's folder. The driver then joins the records
-into the artifact. A worker's task may therefore run twice, and an interrupted job loses little.
+into the artifact. A cluster's task may therefore run twice, and an interrupted job loses little. On this
+machine, a partition of one piece needs no record, and its worker commits it.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -21,11 +23,11 @@ from shardmill.reading.typed_rows import PartitionReader, TypedRows, refuse_if_h
 from shardmill.spec.pipeline import Spec
 from shardmill.spec.sources import SPLITS
 from shardmill.storage.files import StorePath, for_each, hash_json, read_json, unlinking, write_json
-from shardmill.store.artifacts import damage_in
+from shardmill.store.artifacts import Store, damage_in
 from shardmill.store.records import Chunk, IngestInfo
 
 from .piece_writer import PieceWriter, Written, commit_pieces
-from .runner.pipelines import map_in_beam, run_in_beam
+from .runner.pipelines import map_in_beam, map_on_driver, run_in_beam
 
 # One unreadable piece among so few holds more rejected rows than the default limit allows.
 _FEW_PIECES = 50
@@ -77,7 +79,7 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     root, on_cluster = tasks[0].slot.root, spec.runner.is_cluster
     # An earlier attempt may have finished partitions, though from another snapshot and so in other pieces.
     # The key vouches for their rows, and the checksums that no other attempt wrote over their files.
-    if not (tasks := _commit_finished(tasks, checksums=True)):
+    if not (tasks := _commit_finished(spec, tasks, checksums=True)):
         return
     sizes = [1 + _stored_bytes(task) for task in tasks]
     total = sum(sizes)
@@ -92,7 +94,8 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     finally:
         if on_cluster:
             for_each(root, lambda task: task.partition.check_unchanged(), tasks)
-    if left := _commit_finished(tasks):
+    is_open = for_each(root, lambda task: not task.slot.is_committed(), tasks)
+    if left := _commit_finished(spec, list(itertools.compress(tasks, is_open))):
         raise TransientError(f"Something else changed the pieces of {left[0].partition.name}; run again.")
 
 
@@ -128,8 +131,12 @@ def _ingest_piece(piece: _Piece, reader: PartitionReader | None = None) -> list[
     task, left = piece.task, _read_record(piece.task, piece.number)
     is_done = left and left.piece == piece.identity and _is_whole(task, left)
     written = left if left and is_done else _read_piece(piece, reader)
-    origin = {"piece": piece.identity, "count": piece.count, "plan": piece.plan, "stamps": _stamps(task)}
-    write_json(_record_path(task, piece.number), PieceRecord.model_validate(dict(written) | origin).as_json())
+    if piece.count == 1 and not piece.on_cluster and not left:
+        commit_pieces(task.slot, [written])
+    else:
+        origin = {"piece": piece.identity, "count": piece.count, "plan": piece.plan, "stamps": _stamps(task)}
+        record = PieceRecord.model_validate(dict(written) | origin)
+        write_json(_record_path(task, piece.number), record.as_json())
     progress.emit(progress.Advance(0, piece.share))
     return []
 
@@ -152,32 +159,32 @@ def _read_piece(piece: _Piece, reader: PartitionReader | None) -> Written:
     return writer.finish()
 
 
-def _commit_finished(tasks: Sequence[IngestTask], checksums: bool = False) -> list[IngestTask]:
+def _commit_finished(spec: Spec, tasks: Sequence[IngestTask], checksums: bool = False) -> list[IngestTask]:
     """Make the artifacts of the tasks whose pieces are all finished, and return the other tasks.
 
     Only the driver calls this. It removes what it has merged, and so must not run twice.
     """
+    root, commit = Store(spec).root, functools.partial(_commit, checksums)
+    has_record = for_each(root, lambda task: _record_path(task, 0).is_file(), tasks)
+    begun, made = list(itertools.compress(tasks, has_record)), set()
     with unlinking() as spare:
-        made = for_each(tasks[0].slot.root, lambda task: _commit(task, checksums, spare), tasks)
-    return [task for task, is_made in zip(tasks, made, strict=True) if not is_made]
+        for task, files in zip(begun, map_on_driver(spec, commit, begun), strict=True):
+            if files:
+                made.add(task.slot.key)
+                spare += files
+    return [task for task in tasks if task.slot.key not in made]
 
 
-def _commit(task: IngestTask, checksums: bool, spare: list[StorePath]) -> bool:
-    """Make the artifact if all pieces of one plan are finished, and return whether they were.
-
-    The files that it no longer needs are added to `spare`.
-    """
+def _commit(checksums: bool, task: IngestTask) -> list[StorePath]:
+    """Make the artifact if all pieces of one plan are finished, and return the files that are now spare."""
     first = _read_record(task, 0)
     if first is None or first.stamps != _stamps(task):
-        return False
+        return []
     others = (_read_record(task, number) for number in range(1, first.count))
     records = [first, *(each for each in others if each and each.plan == first.plan)]
-    if len(records) < first.count:
-        return False
-    if checksums and not all(_is_whole(task, each) for each in records):
-        return False
-    spare += commit_pieces(task.slot, records) + [_record_path(task, number) for number in range(first.count)]
-    return True
+    if len(records) < first.count or (checksums and not all(_is_whole(task, each) for each in records)):
+        return []
+    return commit_pieces(task.slot, records) + [_record_path(task, number) for number in range(first.count)]
 
 
 def _is_whole(task: IngestTask, piece: Written) -> bool:

@@ -24,13 +24,14 @@ from shardmill.reading.jobs import MaterializeTask
 from shardmill.spec.pipeline import DatasetSpec, Spec
 from shardmill.spec.sources import SPLITS
 from shardmill.storage.files import FileEntry, StorePath, read_json, unlinking, write_json
-from shardmill.store.artifacts import Artifact, damage_in
+from shardmill.store.artifacts import Artifact, Slot, damage_in
 from shardmill.store.records import IngestInfo, ShardsInfo, WrittenShard
 
 from .runner.pipelines import map_in_beam
 
 # Padding can make a chunk far larger than it was, so it is transformed in parts of this size at most.
 _PART_BYTES = 32 * MIB
+_Written = tuple[WrittenShard, dict[str, FileEntry]]
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class _Shard:
     rows: int
     row_bytes: float  # on average
     vectors: Mapping[str, StorePath]  # the folder of each encoded feature
+    slot: Slot | None  # if the shard is all that its partition has, so that its worker can commit that
 
     @property
     def record_path(self) -> StorePath:
@@ -53,7 +55,7 @@ class _Shard:
 def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]) -> None:
     """Write the shards of all the tasks' partitions in one Beam job, and commit each task's slot."""
     columns = stored_columns((fitted := Fitted.load(analyzed.folder)).columns, spec.dataset.float_dtype)
-    plans = [list(_plan(task, spec.dataset, columns)) for task in tasks]
+    plans = [list(_plan(task, spec, columns)) for task in tasks]
     shards = [shard for plan in plans for shard in plan]
     all_rows = sum(shard.rows for shard in shards)
     work = functools.partial(_write, analyzed.folder, analyzed.digest, spec.dataset, all_rows)
@@ -64,26 +66,32 @@ def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]
     with unlinking() as spare:
         for task, plan in zip(tasks, plans, strict=True):
             written = list(itertools.islice(results, len(plan)))
-            files = {name: entry for _, described in written for name, entry in described.items()}
-            task.slot.commit(ShardsInfo(shards=[info for info, _ in written]), files)
-            spare += (shard.record_path for shard in plan)
+            if not task.slot.is_committed():
+                _commit(task.slot, written)
+                spare += (shard.record_path for shard in plan)
 
 
-def _plan(task: MaterializeTask, dataset: DatasetSpec, columns: Sequence[Column]) -> Iterator[_Shard]:
+def _commit(slot: Slot, written: Sequence[_Written]) -> None:
+    files = {name: entry for _, described in written for name, entry in described.items()}
+    slot.commit(ShardsInfo(shards=[info for info, _ in written]), files)
+
+
+def _plan(task: MaterializeTask, spec: Spec, columns: Sequence[Column]) -> Iterator[_Shard]:
     """Divide each split of a partition into shards of equal row counts. An empty split gets none."""
-    folder = task.slot.folder
+    folder, dataset, stored = task.slot.folder, spec.dataset, task.ingested.info_as(IngestInfo).chunks
     folder.mkdir(parents=True, exist_ok=True)
     fixed_bytes = sum(each.row_bytes for each in columns)
     # An Example spends a name and about ten bytes of framing on each column.
     framing = 16 + sum(len(each.name) + 10 for each in columns) if dataset.layout == "rows" else 0
     for split in SPLITS:
-        chunks = [chunk for chunk in task.ingested.info_as(IngestInfo).chunks if chunk.split == split]
+        chunks = [chunk for chunk in stored if chunk.split == split]
         edges = np.cumsum([0, *(chunk.rows for chunk in chunks)]).tolist()
         if not (rows := edges[-1]):
             continue
         row_bytes = fixed_bytes + sum(chunk.string_bytes for chunk in chunks) / rows
         by_size = math.ceil(rows * (row_bytes + framing) / dataset.shard_size)
         count = min(rows, dataset.shards_per_partition or by_size)
+        is_alone = count == 1 and len(chunks) == len(stored) and not spec.runner.is_cluster
         for number in range(count):
             begin, end = rows * number // count, rows * (number + 1) // count
             ranges = tuple(
@@ -92,7 +100,9 @@ def _plan(task: MaterializeTask, dataset: DatasetSpec, columns: Sequence[Column]
                 if low < end and high > begin
             )
             path = folder / f"{split}-{number:05}.tfrecord"
-            yield _Shard(path, split, ranges, end - begin, row_bytes, task.vectors)
+            yield _Shard(
+                path, split, ranges, end - begin, row_bytes, task.vectors, task.slot if is_alone else None
+            )
 
 
 @functools.lru_cache(maxsize=1)
@@ -109,9 +119,7 @@ def _load(folder: StorePath, digest: str) -> tuple[Fitted, Callable[[pa.RecordBa
     return fitted, UserEncoder(fitted, folder)
 
 
-def _write(
-    folder: StorePath, digest: str, dataset: DatasetSpec, all_rows: int, shard: _Shard
-) -> tuple[WrittenShard, dict[str, FileEntry]]:
+def _write(folder: StorePath, digest: str, dataset: DatasetSpec, all_rows: int, shard: _Shard) -> _Written:
     """Write one shard and its index, and return its record and the entries of both files.
 
     A shard that an interrupted run finished is not written again. `all_rows` is the job's total, for
@@ -144,7 +152,10 @@ def _write(
 
     files, name = write_shard(shard.path, layout, parts(), block_rows), shard.path.name
     info = WrittenShard(split=shard.split, file=name, rows=shard.rows, class_rows=class_rows.tolist())
-    write_json(shard.record_path, {"info": info.as_json(), "files": files})
+    if shard.slot and not record:
+        _commit(shard.slot, [(info, files)])
+    else:
+        write_json(shard.record_path, {"info": info.as_json(), "files": files})
     return info, files
 
 

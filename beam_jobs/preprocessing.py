@@ -1,9 +1,8 @@
 """Write the built-in features' graphs as a standard tf.Transform output, with their statistics bound in."""
 
-import gzip
+import functools
 import shutil
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Hashable, Iterator
 from pathlib import Path
 
 import tensorflow as tf
@@ -11,15 +10,16 @@ import tensorflow_transform as tft
 from tensorflow_transform import impl_helper, schema_inference
 from tensorflow_transform.tf_metadata import metadata_io
 
-from shardmill.features.fitted import Fitted, RawInput, read_vocabulary, transform_folder
+from shardmill.features.fitted import Fitted, RawInput, transform_folder
 from shardmill.features.registry import transform_type
 from shardmill.labels.registry import task_of
-from shardmill.resources import beam_worker_count
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import StorePath, filling, plainly_named, write_json
 
+from .runner.forks import InAnyProcess
 from .runner.pipelines import scratch_folder
-from .vocabulary_table import VocabularyFile, VocabularyTable
+from .vocabulary_files import write_asset
+from .vocabulary_table import VocabularyTable
 
 # Fewer like features than this keep operations of their own, so that each can be transformed by itself.
 _LEAST_SHARING = 64
@@ -31,21 +31,28 @@ def write_transform(spec: Spec, fitted: Fitted, folder: StorePath) -> None:
     """Write the transform's graph into the analyze artifact's `folder`, which holds the vocabularies."""
     inputs = {name: transform_type(fit).raw_input(fit) for name, fit in fitted.features.items()}
     specs = {name: _tensor_spec(each) for name, each in (inputs | fitted.target_inputs).items()}
-    with filling(folder) as local, scratch_folder(spec) as scratch:
-        output, plain = transform_folder(local), Path(plainly_named(scratch))
-        files = _write_vocabularies(spec, fitted, folder, plain)
-        paths = [each.path for each in files]
-        assets = paths if len(paths) < _LEAST_SHARING else [_joined(paths, plain / _ALL_VOCABULARIES)]
+    sizes = {name: fitted.features[name].vocabulary_size for name in fitted.with_vocabulary}
+    names = {name: f"{name}.tfrecord.gz" for name in sizes}
+    own = {file: [name] for name, file in names.items()}
+    # Each asset of a graph takes several milliseconds to save and to load.
+    in_graph = own if len(own) < _LEAST_SHARING else {_ALL_VOCABULARIES: [*sizes]}
+    with filling(folder) as local, scratch_folder(spec) as scratch, scratch_folder(spec) as empty:
+        # A fork writes the assets while the graph is traced, which is saved with empty files in their place.
+        assets = {scratch / file: features for file, features in (in_graph | own).items()}
+        written = InAnyProcess(functools.partial(write_asset, folder), workers=1).start(assets.items())
+        stand_ins = [Path(plainly_named(empty), file) for file in in_graph]
+        for each in stand_ins:
+            each.touch()
 
         def preprocess(raw: _Tensors) -> _Tensors:
-            return _preprocess(fitted, VocabularyTable(files, assets), raw)
+            return _preprocess(fitted, VocabularyTable(sizes, stand_ins), raw)
 
+        output, layout = transform_folder(local), tft.TFTransformOutput
         # AutoGraph would rewrite all the code that this calls, which takes longer than tracing it.
         _write_graph(tf.autograph.experimental.do_not_convert(preprocess), specs, Path(plainly_named(output)))
-        if names := {each.feature: each.path.name for each in files}:  # for `vocabulary_by_name`
-            layout = tft.TFTransformOutput
-            for path in {*paths} - {*assets}:
-                shutil.move(path, output / layout.TRANSFORM_FN_DIR / tf.saved_model.ASSETS_DIRECTORY)
+        for path, _ in zip(assets, written, strict=True):
+            shutil.move(path, output / layout.TRANSFORM_FN_DIR / tf.saved_model.ASSETS_DIRECTORY / path.name)
+        if names:  # for `vocabulary_by_name`
             write_json(output / layout.TRANSFORMED_METADATA_DIR / layout.ASSET_MAP, names)
 
 
@@ -62,22 +69,6 @@ def _write_graph(
     impl_helper._assert_no_analyzers_in_graph(traced.graph)
     schema = schema_inference.infer_feature_schema_v2(traced.structured_outputs, dict, True)
     metadata_io.write_metadata(tft.DatasetMetadata(schema), str(output / layout.TRANSFORMED_METADATA_DIR))
-
-
-def _write_vocabularies(spec: Spec, fitted: Fitted, folder: StorePath, target: Path) -> list[VocabularyFile]:
-    def write(name: str) -> VocabularyFile:
-        return VocabularyFile.write(target, name, read_vocabulary(folder, name))
-
-    # Most of the time goes to zlib, without the GIL.
-    with ThreadPoolExecutor(beam_worker_count(spec)) as pool:
-        return list(pool.map(write, fitted.with_vocabulary))
-
-
-def _joined(paths: Sequence[Path], target: Path) -> Path:
-    """Join gzip files into one. Each asset of a graph takes several milliseconds to save and to load."""
-    with gzip.open(target, "wb", compresslevel=1) as file:
-        file.writelines(gzip.decompress(each.read_bytes()) for each in paths)
-    return target
 
 
 def _tensor_spec(raw: RawInput) -> tf.TypeSpec:

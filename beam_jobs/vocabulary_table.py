@@ -1,36 +1,13 @@
-"""The vocabularies of a transform's graph: a file for each, and one table that holds them all."""
+"""The one table that holds all the vocabularies of a transform's graph."""
 
-import gzip
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
 from shardmill.arrays import offsets_of
-from shardmill.dataset.records import frame_all
 from shardmill.features.base import Lookup
-
-_TOKENS_AT_ONCE = 2**16
-
-
-@dataclass(frozen=True)
-class VocabularyFile:
-    """A feature's `size` tokens in tf.Transform's `tfrecord_gzip` format. Its text format would lose some."""
-
-    feature: str
-    path: Path
-    size: int
-
-    @classmethod
-    def write(cls, folder: Path, feature: str, tokens: pa.Array) -> "VocabularyFile":
-        """Write the tokens into the folder."""
-        with gzip.open(path := folder / f"{feature}.tfrecord.gz", "wb", compresslevel=1) as file:
-            for start in range(0, len(tokens), _TOKENS_AT_ONCE):
-                file.write(frame_all(tokens.slice(start, _TOKENS_AT_ONCE)).data)
-        return cls(feature, path, len(tokens))
 
 
 class VocabularyTable:
@@ -40,12 +17,12 @@ class VocabularyTable:
     graph has been saved and loaded, which is when it is filled.
     """
 
-    def __init__(self, files: Sequence[VocabularyFile], assets: Sequence[Path]) -> None:
-        """Make the table of `files`, whose tokens the `assets` hold in the same order."""
-        self._prefixes = {each.feature: f"{number} " for number, each in enumerate(files)}
-        if files:
+    def __init__(self, sizes: Mapping[str, int], assets: Sequence[Path]) -> None:
+        """Make the table of the features in `sizes`, whose tokens the `assets` hold in that order."""
+        self._prefixes = {name: f"{number} " for number, name in enumerate(sizes)}
+        if sizes:
             with tf.init_scope():
-                filler = _FromFiles(assets, [each.size for each in files], self._prefixes.values())
+                filler = _FromFiles(assets, [*sizes.values()], self._prefixes.values())
                 self._table = tf.lookup.StaticHashTable(filler, -1)
 
     def lookup(self, features: Sequence[str]) -> Lookup | None:

@@ -42,6 +42,11 @@ def plain(cells: pa.Array) -> pa.Array:
     return cells.cast(_PLAIN_TYPES[cells.type]) if cells.type in _PLAIN_TYPES else cells
 
 
+def plain_type(cells: pa.Array) -> pa.DataType:
+    """Return the type that `plain` would give."""
+    return plain_type(cells.dictionary) if isinstance(cells, pa.DictionaryArray) else plain(cells[:0]).type
+
+
 def distinct(cells: pa.Array) -> tuple[pa.Array, np.ndarray]:
     """Return the distinct values followed by a null, and each cell's position among them.
 

@@ -137,7 +137,7 @@ def _sorted_with_logs(numbers: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 def write_partials(path: StorePath, partials: Mapping[str, Partial]) -> FileEntry:
     """Write the statistics of a chunk's columns into a file."""
     schema = _SCHEMA.with_metadata({"fields": json.dumps(list(partials))})
-    with writing(path) as file, pa.ipc.new_file(file, schema) as writer:
+    with writing(path) as file, file.for_arrow() as sink, pa.ipc.new_file(sink, schema) as writer:
         for summary, items, counts in partials.values():
             if isinstance(items, np.ndarray):
                 stored = pa.Array.from_buffers(

@@ -12,7 +12,7 @@ import queue
 import sys
 import threading
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
@@ -105,9 +105,14 @@ class InAnyProcess:
     name: str = field(default_factory=lambda: uuid.uuid4().hex)  # the same in each thread's copy
 
     def __call__(self, task: Any) -> Any:
+        (result,) = self.start([task])
+        return result
+
+    def start(self, tasks: Iterable[Any]) -> Iterator[Any]:
+        """Hand all the tasks over without waiting, and return an iterator of their results, in order."""
         with _MAKING_TURNS:
             turns = _turns(self.workers)
-        return turns.submit(_in_any_process, self.work, self.name, task).result()
+        return turns.map(functools.partial(_in_any_process, self.work, self.name), tasks)
 
 
 @functools.cache

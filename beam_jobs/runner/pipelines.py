@@ -258,3 +258,10 @@ def _keep_results(work: Callable[[Any], Any], folder: StorePath, numbered: tuple
     number, lot = numbered
     save(folder / str(number), [work(task) for task in lot])
     return []
+
+
+def map_on_driver(spec: Spec, work: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterable[Any]:
+    """Give `work(task)` for each task, in order, computed exactly once by the driver or its forks."""
+    if isinstance(root := Store(spec).root, Path):
+        return InAnyProcess(work, beam_worker_count(spec)).start(tasks)
+    return for_each(root, work, tasks)

@@ -8,6 +8,8 @@ from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
 
+import pyarrow as pa
+
 from shardmill import progress
 from shardmill.errors import ShardmillError, SpecError, explain, suggest
 from shardmill.serving.publishing import Published
@@ -108,6 +110,7 @@ class Run:
             keeps_transform = context.spec.transform.refit != "always" and context.store.accepted.exists()
             fits = "analyze" in context.stages and not keeps_transform
             self.worker.start([f"{BEAM}.ingest", *[f"{BEAM}.preprocessing"] * fits])
+            pa.array([])  # Arrow imports pandas on its first use, which would otherwise hold ingest up
 
     def settings(self, stage: StageName) -> StageSpec:
         """Return the stage's retries and time-out."""

@@ -287,7 +287,9 @@ def read_profile(path: StorePath) -> Profile:
     """Read a profile that `write_profile` wrote."""
     batch = pa.ipc.open_stream(path.read_bytes()).read_next_batch()
     points, counts = batch["points"].values.to_numpy(), batch["counts"].values.to_numpy()
-    tokens, profile = batch["tokens"].values, {}
+    # An earlier release listed each spelling of a token by itself.
+    tokens, profile = one_spelling(stored := batch["tokens"].values), {}
+    may_repeat = not tokens.equals(stored)
     for name, entry in json.loads(batch.schema.metadata[b"columns"]).items():
         numbers = listed = None
         size = entry.get("points") or entry.get("tokens", 0)
@@ -296,11 +298,8 @@ def read_profile(path: StorePath) -> Profile:
             numbers = Numbers(points[:size], counts[:size], *bounds, moments, entry["in_order"])
             points = points[size:]
         elif "tokens" in entry:
-            # An earlier release listed each spelling of a token by itself.
-            listed = Tokens(
-                one_spelling(stored := tokens[:size]), counts[:size], entry["total"], entry["slack"]
-            )
-            listed = listed if listed.tokens.equals(stored) else Tokens.merged([listed])
+            listed = Tokens(tokens[:size], counts[:size], entry["total"], entry["slack"])
+            listed = Tokens.merged([listed]) if may_repeat else listed
             tokens = tokens[size:]
         counts = counts[size:]
         profile[name] = ColumnProfile(entry["rows"], entry["missing"], numbers, listed)

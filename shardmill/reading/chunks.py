@@ -19,7 +19,7 @@ def compacted(rows: pa.RecordBatch, numbers: Collection[str]) -> pa.RecordBatch:
 
 def write_chunk(path: StorePath, rows: pa.RecordBatch) -> FileEntry:
     """Write rows, whole or not at all."""
-    with writing(path) as file, pa.ipc.new_file(file, rows.schema) as writer:
+    with writing(path) as file, file.for_arrow() as sink, pa.ipc.new_file(sink, rows.schema) as writer:
         writer.write_batch(rows)
     return file.entry
 

@@ -33,7 +33,7 @@ def convert(cells: pa.Array, field: Field, habits: Habits) -> tuple[pa.Array, Fa
             faults.append((values.to_numpy() < 0, "is negative"))
         return values, faults
 
-    kind = arrays.plain(cells[:0]).type
+    kind = arrays.plain_type(cells)
     if field.wrap and not arrays.is_list(kind) and not (field.is_list and arrays.is_text(kind)):
         values, faults = _convert_values(cells, field, habits)
         present = ~arrays.is_missing(values)

@@ -14,7 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.arrays import floats, is_bytes, is_list, is_text, lengths_of, plain, sum_by_row
+from shardmill.arrays import floats, is_bytes, is_list, is_text, lengths_of, plain, plain_type, sum_by_row
 from shardmill.reading.cells import Faults, Habits, Unreadable, decoded
 from shardmill.reading.fields import Field
 from shardmill.reading.lists import tensor_axes
@@ -41,7 +41,7 @@ def in_decodable_parts(batches: Iterator[Batch], fields: Sequence[Field]) -> Ite
         return
     most = max(1, PIECE_BYTES // sum(math.prod(field.shape) for field in images))
     for batch in batches:
-        has_text = any(is_text(plain(cells[:0]).type) for cells in batch.rows.columns)
+        has_text = any(is_text(plain_type(cells)) for cells in batch.rows.columns)
         step = min(most, _RAW_FILE_ROWS) if has_text and any(field.raw for field in images) else most
         for start in range(0, max(batch.rows.num_rows, 1), step):
             yield batch.part(start, step)

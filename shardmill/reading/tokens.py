@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.arrays import entries_and_indices, filled, floats, is_bytes, is_text, plain
+from shardmill.arrays import entries_and_indices, filled, floats, is_bytes, is_text, plain, plain_type
 from shardmill.reading.cells import Habits, Unreadable
 
 # It is made from buffers, because `pa.array` would import pandas.
@@ -16,7 +16,7 @@ def to_tokens(cells: pa.Array, habits: Habits, as_class: bool = False) -> pa.Dic
 
     The dictionary's entries may repeat or go unused. `as_class` also applies `class_names`, for a label.
     """
-    _refuse_nested(plain(cells[:0]).type)
+    _refuse_nested(plain_type(cells))
     values, indices = entries_and_indices(cells)
     tokens = habits.as_tokens(values.cast(pa.large_binary()) if is_bytes(values.type) else _spelt(values))
     tokens = pa.concat_arrays([(class_names(tokens) if as_class else tokens).cast(pa.large_binary()), _EMPTY])

@@ -30,7 +30,7 @@ from shardmill.storage.objects.requests import PARALLEL_REQUESTS
 StorePath = Path | ObjectPath
 
 PARTIAL_SUFFIX = ".partial"
-_BUFFER_BYTES = 2**19
+_BUFFER_BYTES, _ARROW_BUFFER_BYTES = 2**19, 2**16
 _ARROW_MARK = b"ARROW1"  # ends an Arrow file, and padded to 8 bytes starts it
 # The checksums of big uploads by their URL and version, so that `describe_file` need not download them.
 _UPLOADED: dict[tuple[str, str], str] = {}
@@ -180,6 +180,12 @@ class HashingWriter(io.BufferedWriter):
         self._digest.update(data)
         self._size += (size := super().write(data))
         return size
+
+    def for_arrow(self) -> Any:
+        """Return a stream to this file that gathers Arrow's many small writes. Closing it closes the file."""
+        import pyarrow as pa
+
+        return pa.BufferedOutputStream(pa.PythonFile(self, "w"), _ARROW_BUFFER_BYTES)
 
     @property
     def entry(self) -> FileEntry:
