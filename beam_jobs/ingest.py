@@ -36,16 +36,13 @@ _SMALL_BYTES = 64 * 1024
 
 
 class PieceRecord(Written):
-    """The content of a `.piece` file, which says that a piece is finished.
-
-    One from an earlier release has no `plan` or `stamps`, and the worker that finds it adds them.
-    """
+    """The content of a `.piece` file, which says that a piece is finished."""
 
     piece: str  # its `_Piece.identity`
     count: int  # of the partition's pieces
     # The same for pieces that were cut together. Only those are known to hold each row once between them.
-    plan: str | None = None
-    stamps: str | None = None  # of the partition's files, when it was listed
+    plan: str
+    stamps: str  # of the partition's files, when it was listed
 
 
 @dataclass(frozen=True)

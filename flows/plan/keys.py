@@ -28,7 +28,7 @@ Inputs = dict[str, Any]
 
 # Raise a number whenever a change to our code can change what an artifact of that kind holds.
 VERSIONS = {
-    "ingest": 6,
+    "ingest": 7,
     "unique": 1,
     "lookup": 1,
     "validate": 3,

@@ -1,7 +1,5 @@
 """What an ingest that was interrupted keeps, and what it reads again."""
 
-import json
-
 import pytest
 
 from shardmill._beam_jobs import ingest
@@ -113,14 +111,19 @@ def test_a_piece_from_a_worker_of_an_earlier_attempt_is_never_joined(attempt, ta
     assert attempt(table, "flink")[1] == IDS
 
 
-@pytest.mark.parametrize("keys", [None, ("piece", "count", "files", "info")], ids=["whole", "of version 0.1"])
-def test_the_finished_pieces_of_a_file_are_kept(attempt, tmp_path, keys):
+def test_small_files_are_finished_as_they_are_read(attempt, tmp_path):
+    for number in range(3):
+        saved(tmp_path, f"id,x\n{number},1\n", f"{number}.csv")
+    with pytest.raises(Killed):
+        attempt({"path": "*.csv"}, dies=lambda names: len(names) == 3)
+    assert len(list(tmp_path.glob("**/artifact.json"))) == 2
+    assert attempt({"path": "*.csv"}) == (["2.csv"], [0, 1, 2])
+
+
+def test_the_finished_pieces_of_a_file_are_kept(attempt, tmp_path):
     saved(tmp_path, "id,x\n" + "".join(f"{n},1\n" for n in IDS))  # 21,000 bytes of rows, so 7 pieces
     with pytest.raises(Killed):
         attempt({"path": "t.csv"}, dies=lambda names: len(names) == 3)
-    for path in tmp_path.glob("**/*.piece"):
-        record = json.loads(path.read_text())
-        path.write_text(json.dumps({key: record[key] for key in keys or record}))
     assert attempt({"path": "t.csv"}) == (["t.csv"] * 5, IDS)
 
 
