@@ -49,12 +49,16 @@ class _TemporaryServer(uvicorn.Server):
 
 
 def _spare_repeated_work() -> None:
-    """Take a second off the server's start. Neither change alters what it does."""
+    """Shorten the server's start, without altering what it does."""
+    from prefect.logging import configuration
     from prefect.server import api
     from prefect.settings import Settings
 
     # Prefect spells all its settings out to key its cache of applications. Here they never change.
     Settings.hash_key = lambda self: str(id(self))  # type: ignore[method-assign]
+    # It would read its logging settings anew for each of its own clients.
+    configuration.ensure_logging_setup()
+    configuration.setup_logging = lambda incremental=None: configuration.PROCESS_LOGGING_CONFIG
     # FastAPI builds all the routes that it passes on its way to the one that a request wants.
     used = (api.csrf_token, api.admin, api.flows, api.flow_runs, api.logs, api.artifacts, api.events)
     first = [each.router for each in used]

@@ -49,7 +49,7 @@ class _Axis:
     ends: tuple[float, float]
 
     def places(self, values: Sequence[float] | np.ndarray) -> list[float]:
-        return np.interp(values, self.limits, self.ends).round(2).tolist()
+        return np.asarray(np.interp(values, self.limits, self.ends)).round(2).tolist()
 
 
 def as_image(chart: Chart) -> str:
