@@ -68,7 +68,7 @@ constraints:
 	$(BIN)/uv pip freeze --quiet --python $(BIN)/python --exclude-editable | grep -vE '^pip==' > constraints.txt
 
 # Ray and the other peers are compared with, and are no dependencies, so they have environments of their own.
-.venv-ray/.installed .venv-peers/.installed: .venv-%/.installed: benchmarks/%-requirements.txt | setup
+.venv-ray/.installed .venv-peers/.installed: .venv-%/.installed: benchmarks/peers/%-requirements.txt | setup
 	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D)/bin/python --compile-bytecode --requirement $<
 	touch $@

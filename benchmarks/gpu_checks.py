@@ -13,10 +13,10 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from bench import ENVIRONMENT, HERE, SHARDMILL, WORK, Row
-from measure import measure
-from models import public_data, write_spec
-from quality_clicks import workload
+from harness.bench import ENVIRONMENT, HERE, SHARDMILL, WORK, Row
+from harness.measure import measure
+from harness.models import public_data, write_spec
+from quality.clicks import workload
 
 _PRECISIONS = ("float32", "mixed_bfloat16", "mixed_float16")
 _BATCH_SIZES = (4096, 65_536)

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from measure import measure
 from tfx_bsl.coders.example_coder import RecordBatchToExamplesEncoder
 
+from harness.measure import measure
 from shardmill.dataset.records import frame
 
 SHAPE = (256, 256, 3)

@@ -7,10 +7,10 @@ import sys
 import tempfile
 from pathlib import Path
 
-from measure import measure
+from harness.measure import measure
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.support.postgres_server import find_binaries, running_server
+from tests.support.servers.postgres_server import find_binaries, running_server
 
 LIMIT_BYTES = 3 * 2**30
 ROWS_PER_GB = 1_711_000  # 14 rows fill a block of 8 KiB

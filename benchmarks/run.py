@@ -13,49 +13,37 @@ SHARDMILL_BENCH_REUSE_PEERS=1. `adult` and `text` read their data from the folde
 import compileall
 import sys
 
-import cached
-import lookups
-import memory
-import peers
-import predicting
-import quality
-import quality_adult
-import quality_clicks
-import quality_flights
-import quality_text
-import quality_tuning
-import readers
-import serving
-import shapes
-import speed
-import training
-from bench import HERE, clicks, run_cold
+from harness.bench import HERE, clicks, run_cold
+from quality import adult, flights, public_tables, text, tuning
+from quality import clicks as click_quality
+from speed import cached, frameworks, lookups, memory, predicting, readers, serving, shapes, whole_runs
+from training import sections as training
 
 SECTIONS = {
     "training": training.rows,
-    "peers": peers.rows,
+    "peers": frameworks.rows,
     "cached": cached.rows,
-    "polars": speed.polars_rows,
-    "start": speed.start_rows,
-    "awkward": speed.awkward_rows,
-    "libraries": speed.library_rows,
-    "input_fn": speed.reader_rows,
+    "polars": whole_runs.polars_rows,
+    "start": whole_runs.start_rows,
+    "awkward": whole_runs.awkward_rows,
+    "libraries": whole_runs.library_rows,
+    "input_fn": whole_runs.reader_rows,
     "predict": predicting.rows,
-    "scale": speed.scale_rows,
+    "scale": whole_runs.scale_rows,
     "memory": memory.rows,
     "shapes": shapes.rows,
     "readers": readers.rows,
     "lookups": lookups.rows,
     "serving": serving.rows,
-    "quality": quality.rows,
-    "flattery": quality.flattery_rows,
-    "tuning": quality_tuning.rows,
-    "importance": quality_tuning.importance_rows,
-    "adult": quality_adult.rows,
-    "flights": quality_flights.rows,
-    "text": quality_text.rows,
-    "clicks": quality_clicks.auc_rows,
-    "clicks-memory": quality_clicks.memory_rows,
+    "quality": public_tables.rows,
+    "flattery": public_tables.flattery_rows,
+    "tuning": tuning.rows,
+    "importance": tuning.importance_rows,
+    "adult": adult.rows,
+    "flights": flights.rows,
+    "text": text.rows,
+    "clicks": click_quality.auc_rows,
+    "clicks-memory": click_quality.memory_rows,
 }
 
 

@@ -14,7 +14,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from clicks import CARDINALITIES, CATEGORIES, NUMBERS, TOP_K
 
 from shardmill import Dataset
 from shardmill.dataset.columns import Column, narrowest, pack
@@ -24,6 +23,7 @@ from shardmill.features.fitted import Fitted
 from shardmill.labels.fitted import FittedLabel
 from shardmill.labels.registry import task_of
 from shardmill.spec.load import make_spec
+from workloads.clicks import CARDINALITIES, CATEGORIES, NUMBERS, TOP_K
 
 _FLOOR = 0.9
 _TURNS = 3

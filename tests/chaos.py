@@ -19,7 +19,7 @@ from pathlib import Path
 import numpy as np
 import psutil
 
-from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, write_part
+from tests.support.runs.commands import SHARDMILL, SPEC, make_project, run_spec, write_part
 
 # The lookups are a part of ingest, and get kills of their own.
 STAGES = ["ingest", "lookup", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
@@ -119,7 +119,7 @@ def chaos(folder, env, kills, first=1):
 
 
 if __name__ == "__main__":
-    from tests.support.prefect_server import isolated_environment, serving
+    from tests.support.servers.prefect_server import isolated_environment, serving
 
     os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
     with (

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support import ROOT
-from tests.support.prefect_server import isolated_environment, serving
+from tests.support.servers.prefect_server import isolated_environment, serving
 
 # Several of our libraries call home or probe for a cloud.
 os.environ.update(
@@ -53,7 +53,7 @@ def server(prefect_home):
 
 @pytest.fixture(scope="session")
 def s3_proxy(tmp_path_factory):
-    from tests.support import s3_server
+    from tests.support.servers import s3_server
 
     with s3_server.serving(tmp_path_factory.mktemp("s3")) as server, s3_server.proxying(server) as proxy:
         server.proxy = proxy
@@ -63,7 +63,7 @@ def s3_proxy(tmp_path_factory):
 @pytest.fixture
 def s3(s3_proxy, monkeypatch):
     """An S3 server, which Shardmill reaches through `s3.proxy`."""
-    from tests.support import s3_server
+    from tests.support.servers import s3_server
 
     s3_server.use(monkeypatch, s3_proxy.proxy.port)
     monkeypatch.setattr("shardmill.storage.objects.requests.PAUSES_SECONDS", (0.01,) * 5)

@@ -11,9 +11,9 @@ from shardmill.spec.load import make_spec
 from shardmill.storage.fingerprints import Fingerprints
 from shardmill.store.artifacts import Store
 from shardmill.store.records import IngestInfo
-from tests.support import postgres_server
-from tests.support.in_turn import each_in_turn
-from tests.support.reading import saved, shrink_pieces
+from tests.support.data.reading import saved, shrink_pieces
+from tests.support.runs.in_turn import each_in_turn
+from tests.support.servers import postgres_server
 
 postgres, database = postgres_server.postgres, postgres_server.database
 IDS = list(range(1000, 4000))

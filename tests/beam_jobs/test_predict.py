@@ -19,9 +19,9 @@ from shardmill.reading.chunks import read_chunk
 from shardmill.serving import bulk_model, scoring
 from shardmill.serving.loaded_model import LoadedModel, in_calls
 from shardmill.spec.load import make_spec
-from tests.support.building import build
-from tests.support.commands import shardmill as command
-from tests.support.source_files import OTHER_WRITERS
+from tests.support.data.source_files import OTHER_WRITERS
+from tests.support.runs.building import build
+from tests.support.runs.commands import shardmill as command
 
 BIG = 9007199254740993
 SPEC = {

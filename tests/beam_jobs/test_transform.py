@@ -17,7 +17,7 @@ from shardmill import Dataset
 from shardmill._beam_jobs import preprocessing
 from shardmill.errors import DataError
 from shardmill.features.fitted import FIRST_TOKEN_ID, MISSING_ID, UNSEEN_ID, Fitted, transform_folder
-from tests.support.building import build
+from tests.support.runs.building import build
 
 ROWS = 600
 FEATURES = {

@@ -6,10 +6,10 @@ import subprocess
 import pytest
 
 from tests.support import ROOT
-from tests.support.building import build
-from tests.support.model_server import serving
-from tests.support.nights import FEATURES, make_rows, write_rows
-from tests.support.reading import saved
+from tests.support.data.reading import saved
+from tests.support.runs.building import build
+from tests.support.runs.nights import FEATURES, make_rows, write_rows
+from tests.support.servers.model_server import serving
 
 CLIENTS, TOKEN = ROOT / ".venv-clients/bin", "s3cret"
 SPEC = {

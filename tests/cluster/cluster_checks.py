@@ -18,10 +18,10 @@ from shardmill.spec.load import make_spec, parse_yaml
 from tests.cluster.flink_cluster import FlinkCluster
 from tests.cluster.local_cluster import wait_for
 from tests.cluster.spark_cluster import SparkCluster
-from tests.support.building import Build, build
-from tests.support.commands import shardmill as command
-from tests.support.flights import MONTHLY_SPEC, example_in, write_months
-from tests.support.source_files import FEATURES, OTHER_WRITERS, TABLE
+from tests.support.data.flights import MONTHLY_SPEC, example_in, write_months
+from tests.support.data.source_files import FEATURES, OTHER_WRITERS, TABLE
+from tests.support.runs.building import Build, build
+from tests.support.runs.commands import shardmill as command
 from tests.support.waiting import listening
 
 ENGINE = os.environ.get("SHARDMILL_TEST_ENGINE", "flink")

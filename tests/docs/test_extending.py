@@ -16,9 +16,9 @@ from sklearn.metrics import roc_auc_score
 
 import shardmill
 from tests.support import ROOT
-from tests.support.commands import run_spec
-from tests.support.commands import shardmill as command
 from tests.support.manual import DOCS, blocks, prose
+from tests.support.runs.commands import run_spec
+from tests.support.runs.commands import shardmill as command
 
 PAGE = DOCS / "extending.md"
 

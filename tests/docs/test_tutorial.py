@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.manual import DOCS, blocks
-from tests.support.prefect_server import isolated_environment
+from tests.support.servers.prefect_server import isolated_environment
 
 pytestmark = [pytest.mark.server, pytest.mark.training]
 

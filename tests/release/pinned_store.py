@@ -20,8 +20,8 @@ import xxhash
 
 from shardmill._flows.plan.keys import code
 from tests.release.pinned_builds import requests
-from tests.support.building import build
-from tests.support.nights import answers
+from tests.support.runs.building import build
+from tests.support.runs.nights import answers
 
 HOME = "specs/test"
 HASH = re.compile(r"[0-9a-f]{32}(?:\.[0-9a-f]{32})?")

@@ -9,7 +9,7 @@ import sysconfig
 from pathlib import Path
 
 from tests.support import ROOT
-from tests.support.commands import SPEC, make_project
+from tests.support.runs.commands import SPEC, make_project
 
 MODEL = """
 import keras

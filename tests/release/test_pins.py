@@ -16,7 +16,7 @@ import pytest
 
 from tests.release.pinned_builds import FROM_FILES, unlabelled
 from tests.release.pinned_store import observe
-from tests.support import postgres_server
+from tests.support.servers import postgres_server
 
 PINS = Path(__file__).with_name("pins.json")
 SECTIONS = ("keys", "content")

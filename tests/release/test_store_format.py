@@ -20,7 +20,7 @@ from shardmill.spec.load import load_spec, parse_yaml
 from shardmill.storage.files import read_json
 from shardmill.store.artifacts import Store, open_artifact
 from tests.support import ROOT
-from tests.support.nights import night
+from tests.support.runs.nights import night
 from tests.support.waiting import listening
 
 

@@ -8,8 +8,8 @@ import shardmill
 from shardmill.features.category import CategoryType, token_ids
 from shardmill.features.fitted import FittedFeature
 from shardmill.spellings import one_spelling, one_spelling_in_graph
-from tests.support.building import build
-from tests.support.reading import saved
+from tests.support.data.reading import saved
+from tests.support.runs.building import build
 
 SAME = [["7", "7.0", "7,0"], ["-3", "-3.0"], ["true", "True", "TRUE"], ["false", "False", "FALSE"]]
 APART = ["007", "007.0", "7.00", "1.1", "1.10", "v7.0", "7.0.0", "tRUE"]

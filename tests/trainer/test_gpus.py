@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import cuda_stubs
+from tests.support.models import cuda_stubs
 
 WHEELS = {
     "cuda_runtime": ["libcudart.so.12"],

@@ -25,8 +25,8 @@ from shardmill.labels.registry import fit_label
 from shardmill.spec.load import make_spec
 from shardmill.statistics import Moments
 from tests.support import ROOT
-from tests.support.building import build
-from tests.support.nights import answers, night
+from tests.support.runs.building import build
+from tests.support.runs.nights import answers, night
 
 OFFSET, NOISE = 1e12, 0.1
 JAX_PYTHON = ROOT / ".venv-jax/bin/python"
@@ -156,7 +156,7 @@ def test_jax_learns_it_as_well(run, tmp_path):
     spec = make_spec(SPEC | {"train": SPEC["train"] | {"backend": "jax"}, "report": {}}, run.folder)
     trained, evaluated = (run.store.slot(kind, {"backend": "jax"}) for kind in ("train", "evaluate"))
     (jobs := tmp_path / "jobs").write_bytes(pickle.dumps({"offset": [(spec, trained, *run.upstream)]}))
-    script = ROOT / "tests/support/on_jax.py"
+    script = ROOT / "tests/support/models/on_jax.py"
     subprocess.run(["env", "KERAS_BACKEND=jax", JAX_PYTHON, script, jobs], check=True)
     assert trained.find().info["history"][-1]["rmse"] == pytest.approx(NOISE, rel=0.2)
     evaluate(spec, evaluated, *run.upstream, trained.find(), ())

@@ -24,9 +24,9 @@ from shardmill.spec.load import make_spec
 from shardmill.spec.training import LEARNER_OPTIONS, ModelSpec, TrainSpec
 from shardmill.store.artifacts import Slot
 from shardmill.store.records import EvaluationInfo, TrainInfo
-from tests.support.building import build
-from tests.support.nights import answers
-from tests.support.recorded_models import spec_of, write_project
+from tests.support.models.recorded_models import spec_of, write_project
+from tests.support.runs.building import build
+from tests.support.runs.nights import answers
 
 MODELS = {
     "blend": {"type": "auto", "hidden": [8], "trees": {"rounds": 30}},

@@ -12,8 +12,8 @@ from shardmill._beam_jobs.runner.pipelines import Packer, read_parcels, write_pa
 from shardmill.errors import ShardmillError, TransientError
 from shardmill.spec.load import make_spec
 from shardmill.statistics import TokenCounter
-from tests.support.building import build
-from tests.support.commands import write_part
+from tests.support.runs.building import build
+from tests.support.runs.commands import write_part
 
 SPEC = {
     "name": "test",

@@ -12,7 +12,7 @@ from shardmill.errors import ShardmillError, SpecError
 from shardmill.reading.tfx_schema import input_fields, schema_text
 from shardmill.spec.load import make_spec
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support.building import build
+from tests.support.runs.building import build
 
 SCHEMA = """
 feature { name: "fare" type: FLOAT presence { min_fraction: 1 } shape { dim { size: 1 } } }

@@ -16,7 +16,7 @@ from shardmill.reading.typed_rows import PartitionReader
 from shardmill.sources.registry import open_source
 from shardmill.spec.load import make_spec
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support.tf_examples import feature, write_examples
+from tests.support.data.tf_examples import feature, write_examples
 
 CONTEXTS = [
     {"age": 30, "town": "Oslo", "at": [1, 4], "count": [0.5, 2.0], "xy": [1, 2, 3, 4], "cuts": [1, 1]},

@@ -9,8 +9,8 @@ import shardmill
 from shardmill._beam_jobs.predict import predict
 from shardmill._flows.cli import prediction
 from shardmill.storage.files import plainly_named
-from tests.support.building import build
-from tests.support.tf_examples import feature, write_examples
+from tests.support.data.tf_examples import feature, write_examples
+from tests.support.runs.building import build
 from tests.support.waiting import listening
 
 pytestmark = pytest.mark.training

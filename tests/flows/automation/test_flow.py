@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.support.commands import SPEC, make_project, run_spec, shardmill
+from tests.support.runs.commands import SPEC, make_project, run_spec, shardmill
 
 STAGES = ["ingest", "validate", "analyze", "materialize", "train", "evaluate", "publish"]
 

@@ -24,10 +24,10 @@ from selenium.webdriver.common.keys import Keys
 from selenium.webdriver.support.wait import WebDriverWait
 
 from tests.support import waiting
-from tests.support.browser import chromium
-from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill, write_part
-from tests.support.prefect_server import isolated_environment
-from tests.support.prefect_ui import open_page
+from tests.support.runs.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill, write_part
+from tests.support.servers.browser import chromium
+from tests.support.servers.prefect_server import isolated_environment
+from tests.support.servers.prefect_ui import open_page
 
 pytestmark = pytest.mark.server
 

@@ -4,8 +4,8 @@ import pytest
 
 from shardmill.errors import SpecError
 from shardmill.spec.load import make_spec
-from tests.support.commands import SPEC, shardmill
-from tests.support.prefect_server import isolated_environment
+from tests.support.runs.commands import SPEC, shardmill
+from tests.support.servers.prefect_server import isolated_environment
 
 
 def schedule(tmp_path, **keys):

@@ -6,7 +6,7 @@ import pytest
 
 from shardmill._flows.automation.scheduled_runs import all_overrides, hand_down, identify
 from shardmill.spec.load import load_spec
-from tests.support.commands import SPEC
+from tests.support.runs.commands import SPEC
 
 
 @pytest.fixture

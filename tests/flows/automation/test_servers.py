@@ -2,8 +2,8 @@
 
 import socket
 
-from tests.support.commands import shardmill
-from tests.support.prefect_server import isolated_environment
+from tests.support.runs.commands import shardmill
+from tests.support.servers.prefect_server import isolated_environment
 
 
 def test_the_ui_does_not_listen_beyond_loopback_without_a_password(tmp_path):

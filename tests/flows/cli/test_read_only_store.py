@@ -11,8 +11,8 @@ import pytest
 
 from shardmill._flows.report.history import report_path
 from shardmill.storage.locks import holding
-from tests.support.building import build
-from tests.support.commands import SHARDMILL, write_part
+from tests.support.runs.building import build
+from tests.support.runs.commands import SHARDMILL, write_part
 
 pytestmark = pytest.mark.training
 

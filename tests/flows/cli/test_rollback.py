@@ -17,10 +17,10 @@ from shardmill.serving.publishing import VersionRecord
 from shardmill.spec.load import load_spec, make_spec
 from shardmill.storage.files import hash_file
 from shardmill.storage.locks import holding
-from tests.support.building import status
-from tests.support.commands import shardmill as command
-from tests.support.commands import write_part
-from tests.support.nights import night
+from tests.support.runs.building import status
+from tests.support.runs.commands import shardmill as command
+from tests.support.runs.commands import write_part
+from tests.support.runs.nights import night
 from tests.support.waiting import listening
 
 SPEC = {

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.support import ROOT
-from tests.support.commands import SHARDMILL, make_project
+from tests.support.runs.commands import SHARDMILL, make_project
 from tests.support.waiting import wait_for
 
 # The command, with a listing that waits for SQLite's lock in a thread pool. No signal ends that wait, and

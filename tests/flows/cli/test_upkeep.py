@@ -3,9 +3,9 @@
 import pytest
 
 from shardmill._flows.cli import upkeep
-from tests.support.building import build
-from tests.support.canned import canned
-from tests.support.commands import write_part
+from tests.support.runs.building import build
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import write_part
 
 SPEC = {
     "sources": [{"path": "data"}],

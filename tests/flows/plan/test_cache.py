@@ -18,11 +18,11 @@ from shardmill.errors import ShardmillError, TransientError
 from shardmill.spec.load import make_spec
 from shardmill.storage import fingerprints
 from shardmill.storage.locks import holding
-from tests.support import building
-from tests.support.building import status
-from tests.support.canned import canned
-from tests.support.commands import shardmill as command
-from tests.support.commands import write_part
+from tests.support.runs import building
+from tests.support.runs.building import status
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import shardmill as command
+from tests.support.runs.commands import write_part
 from tests.support.waiting import listening
 
 SPEC = {

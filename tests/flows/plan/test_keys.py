@@ -10,9 +10,9 @@ from shardmill._flows.plan import keys
 from shardmill.reading.fields import Field, Formula, Join, Lookup, Reading
 from shardmill.sources.csv.source import CsvSource
 from shardmill.spec.load import make_spec
-from tests.support.building import build, status
-from tests.support.canned import canned
-from tests.support.commands import write_part
+from tests.support.runs.building import build, status
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import write_part
 
 SPEC = {
     "name": "test",

@@ -14,10 +14,11 @@ from shardmill._flows.plan import keys
 from shardmill.errors import DataError
 from shardmill.features.fitted import Fitted
 from shardmill.spec.load import parse_yaml
-from tests.support import ROOT, building
-from tests.support.building import status
-from tests.support.canned import canned
-from tests.support.commands import write_part
+from tests.support import ROOT
+from tests.support.runs import building
+from tests.support.runs.building import status
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import write_part
 
 build = partial(building.build, execute=canned)
 
@@ -57,7 +58,7 @@ def folder(yesterday, tmp_path):
 
 
 def test_a_17th_file_of_clicks_costs_one_partition_and_leaves_the_old_shards(tmp_path):
-    found = importlib.util.spec_from_file_location("clicks", ROOT / "benchmarks/clicks.py")
+    found = importlib.util.spec_from_file_location("clicks", ROOT / "benchmarks/workloads/clicks.py")
     found.loader.exec_module(clicks := importlib.util.module_from_spec(found))
     clicks.main(16 * 500, 16, tmp_path)
     spec = parse_yaml((tmp_path / "parquet.yaml").read_text(), "spec") | {"transform": {"refit": "never"}}

@@ -14,9 +14,9 @@ from shardmill.errors import DataError, SpecError
 from shardmill.features.fitted import Fitted
 from shardmill.sources.csv.source import CsvSource
 from shardmill.spec.load import make_spec
-from tests.support import building
-from tests.support.building import status
-from tests.support.canned import canned
+from tests.support.runs import building
+from tests.support.runs.building import status
+from tests.support.runs.canned import canned
 from tests.support.waiting import listening
 
 build = partial(building.build, execute=canned)

@@ -10,7 +10,7 @@ from shardmill._flows.report.verdict import Verdict
 from shardmill.spec.label import METRICS
 from shardmill.spec.load import make_spec
 from shardmill.storage.files import hash_json
-from tests.support.reporting import SPEC
+from tests.support.runs.reporting import SPEC
 
 ROWS = {"read": 10, "train": 6, "eval": 3, "test": 0, "rejected": 1, "unlabelled": 0}
 PUBLISHED = Verdict("good", "Published", "", "", is_live=True)

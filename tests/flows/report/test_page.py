@@ -5,9 +5,9 @@ import os
 import pytest
 
 from shardmill._flows.cli.main import main
-from tests.support.canned import canned
-from tests.support.commands import make_project
-from tests.support.reporting import SPEC, reported, write_day
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import make_project
+from tests.support.runs.reporting import SPEC, reported, write_day
 from tests.support.waiting import wait_for
 
 

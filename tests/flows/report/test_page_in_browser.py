@@ -16,8 +16,8 @@ from shardmill._flows.report.page import write_report
 from shardmill.errors import SpecError
 from shardmill.spec.load import make_spec
 from shardmill.store.artifacts import Artifact
-from tests.support.browser import chromium
-from tests.support.reporting import CITIES, MARKUP, SCRIPT, SPEC, reported, write_day
+from tests.support.runs.reporting import CITIES, MARKUP, SCRIPT, SPEC, reported, write_day
+from tests.support.servers.browser import chromium
 
 pytestmark = pytest.mark.browser
 

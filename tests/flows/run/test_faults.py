@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 import pytest
 
-from tests.support.commands import SHARDMILL, make_project, run_spec
-from tests.support.commands import SPEC as TRAINING_SPEC
+from tests.support.runs.commands import SHARDMILL, make_project, run_spec
+from tests.support.runs.commands import SPEC as TRAINING_SPEC
 from tests.support.waiting import is_running, wait_for
 
 SPEC = """\

@@ -11,7 +11,7 @@ from shardmill._flows.run.run import Run
 from shardmill._flows.workers.threads import is_work_left_behind
 from shardmill.errors import ShardmillError, TransientError
 from shardmill.sources.csv.source import CsvSource
-from tests.support.commands import make_project
+from tests.support.runs.commands import make_project
 from tests.support.waiting import wait_for
 
 

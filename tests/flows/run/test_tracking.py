@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 from shardmill._flows.run.run import Run
-from tests.support.canned import METRICS, canned
-from tests.support.commands import SPEC, make_project
+from tests.support.runs.canned import METRICS, canned
+from tests.support.runs.commands import SPEC, make_project
 from tests.support.waiting import listening, wait_for
 
 pytestmark = pytest.mark.server

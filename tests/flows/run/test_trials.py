@@ -15,8 +15,8 @@ from shardmill.hooks import user_code
 from shardmill.spec.load import load_spec
 from shardmill.storage.files import hash_file, read_json, write_json
 from shardmill.store.artifacts import Store
-from tests.support.canned import canned
-from tests.support.commands import SPEC, make_project, run_spec, write_part
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import SPEC, make_project, run_spec, write_part
 
 WARM = SPEC.replace("epochs: 2", "epochs: 2, warm_start: true") + "transform: {refit: on_drift}\n"
 

@@ -19,11 +19,11 @@ from shardmill._flows.cli.rollback import roll_back
 from shardmill.serving.publishing import Published
 from shardmill.spec.load import load_spec
 from shardmill.store.artifacts import Store
-from tests.support.building import build
-from tests.support.commands import shardmill as command
-from tests.support.commands import write_part
-from tests.support.model_server import serving
-from tests.support.reading import saved
+from tests.support.data.reading import saved
+from tests.support.runs.building import build
+from tests.support.runs.commands import shardmill as command
+from tests.support.runs.commands import write_part
+from tests.support.servers.model_server import serving
 from tests.support.waiting import is_running, wait_for
 
 pytestmark = pytest.mark.training

@@ -9,9 +9,9 @@ import pytest
 
 import shardmill
 from shardmill.errors import DataError, SpecError
-from tests.support import building
-from tests.support.canned import canned
-from tests.support.commands import make_project, write_part
+from tests.support.runs import building
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import make_project, write_part
 
 build = partial(building.build, execute=canned)
 

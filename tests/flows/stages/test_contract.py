@@ -9,9 +9,9 @@ from shardmill._flows.stages.registry import STAGE_CLASSES
 from shardmill.errors import TransientError
 from shardmill.spec.load import make_spec
 from shardmill.spec.pipeline import STAGES
-from tests.support.building import Build, build, status
-from tests.support.canned import canned
-from tests.support.commands import write_part
+from tests.support.runs.building import Build, build, status
+from tests.support.runs.canned import canned
+from tests.support.runs.commands import write_part
 
 SPEC = {
     "name": "test",

@@ -20,10 +20,10 @@ from shardmill._trainer.neural.warm_start.input_changes import feature_changes
 from shardmill.encoders.vectors import BLOCK_ROWS
 from shardmill.features.fitted import Fitted
 from shardmill.spec.load import make_spec
-from tests.support.building import build, status
-from tests.support.encoders import RESNET, TINY_WIDTH, loaded, write_tiny_bert
-from tests.support.nights import answers, make_rows, night, write_rows
-from tests.support.samples import FILES, encoded, picture
+from tests.support.data.samples import FILES, encoded, picture
+from tests.support.models.encoders import RESNET, TINY_WIDTH, loaded, write_tiny_bert
+from tests.support.runs.building import build, status
+from tests.support.runs.nights import answers, make_rows, night, write_rows
 
 REMARK = {"type": "text", "encoder": "tiny"}
 SPEC = {

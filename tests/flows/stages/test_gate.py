@@ -15,8 +15,8 @@ from shardmill.serving.served import Served
 from shardmill.spec.label import LabelSpec
 from shardmill.spec.load import make_spec
 from shardmill.store.records import EvaluationInfo
-from tests.support.building import status
-from tests.support.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
+from tests.support.runs.building import status
+from tests.support.runs.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
 
 SPEC = {
     "sources": [{"path": "*.parquet"}],

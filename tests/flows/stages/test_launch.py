@@ -13,8 +13,8 @@ import pytest
 from shardmill._flows.workers.worker import call_by_name
 from shardmill.errors import ShardmillError, SpecError, TransientError
 from shardmill.spec.load import make_spec, parse_yaml
-from tests.support.building import Build, build
-from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill
+from tests.support.runs.building import Build, build
+from tests.support.runs.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill
 from tests.support.waiting import is_running, wait_for
 
 # It hands its words to a shell, labels the output, and leaves the command running when it is killed itself.

@@ -18,11 +18,12 @@ from shardmill.spec.load import load_spec, make_spec
 from shardmill.storage.files import local_copy
 from shardmill.store.artifacts import Store
 from shardmill.store.records import Record
-from tests.support import ROOT, s3_server
-from tests.support.building import build, status
-from tests.support.commands import run_spec, shardmill, write_part
-from tests.support.flights import MONTHLY_SPEC, write_months
-from tests.support.nights import night
+from tests.support import ROOT
+from tests.support.data.flights import MONTHLY_SPEC, write_months
+from tests.support.runs.building import build, status
+from tests.support.runs.commands import run_spec, shardmill, write_part
+from tests.support.runs.nights import night
+from tests.support.servers import s3_server
 
 SPEC = {
     "label": {"column": "bought", "task": "binary"},

@@ -17,11 +17,11 @@ from shardmill._flows.report.page import write_report
 from shardmill._flows.workers.worker import call_by_name
 from shardmill.errors import DataError, ShardmillError, SpecError
 from shardmill.spec.load import load_spec, make_spec
-from tests.support import postgres_server
-from tests.support.building import Build, build, status
-from tests.support.flights import example_in
-from tests.support.reading import as_python, saved
-from tests.support.tables import column, ingested, rows_of, shards_of, write_csv
+from tests.support.data.flights import example_in
+from tests.support.data.reading import as_python, saved
+from tests.support.data.tables import column, ingested, rows_of, shards_of, write_csv
+from tests.support.runs.building import Build, build, status
+from tests.support.servers import postgres_server
 from tests.support.waiting import listening
 
 postgres, database = postgres_server.postgres, postgres_server.database

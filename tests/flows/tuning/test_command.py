@@ -11,8 +11,8 @@ from shardmill._flows.tuning import command
 from shardmill.errors import ShardmillError, TransientError
 from shardmill.spec.load import parse_yaml
 from shardmill.store.records import EvaluationInfo
-from tests.support.canned import METRICS, canned
-from tests.support.commands import SPEC, make_project, write_part
+from tests.support.runs.canned import METRICS, canned
+from tests.support.runs.commands import SPEC, make_project, write_part
 
 RATES = "model: {type: linear}\ntune: {train.learning_rate: {min: 0.01, max: 0.1}}\n"
 

@@ -14,7 +14,7 @@ from shardmill._flows.tuning.search import Search, Try
 from shardmill._flows.tuning.space import Space
 from shardmill.errors import SpecError
 from shardmill.spec.load import load_spec, make_spec, parse_yaml
-from tests.support.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill
+from tests.support.runs.commands import SHARDMILL, SPEC, make_project, run_spec, shardmill
 from tests.support.waiting import wait_for
 
 TUNE = {"train.learning_rate": {"min": "1e-4", "max": 1, "log": True}, "model.hidden": [[8], [8, 4]]}

@@ -7,7 +7,7 @@ import pytest
 from shardmill._flows.workers.worker import NEEDS, Worker, environment_for
 from shardmill.errors import SpecError
 from shardmill.spec.training import TrainSpec
-from tests.support.building import build
+from tests.support.runs.building import build
 from tests.support.waiting import listening
 
 

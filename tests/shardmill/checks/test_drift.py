@@ -13,10 +13,10 @@ from shardmill.checks import snapshot
 from shardmill.checks.drift import drift_since
 from shardmill.checks.row_counts import _last_part_files
 from shardmill.errors import DataError
-from tests.support.building import build
-from tests.support.checking import Nights, kinds
-from tests.support.commands import shardmill as command
-from tests.support.commands import write_part
+from tests.support.runs.building import build
+from tests.support.runs.checking import Nights, kinds
+from tests.support.runs.commands import shardmill as command
+from tests.support.runs.commands import write_part
 
 FEATURES = {"price": "number", "city": "category", "tip": {"type": "number", "column": "Tip Paid"}}
 LABEL = {"column": "bought", "task": "binary"}

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tests.support.checking import Nights, kinds
+from tests.support.runs.checking import Nights, kinds
 
 ORDINARY = {
     "normal": lambda random, rows: random.normal(10, 2, rows),

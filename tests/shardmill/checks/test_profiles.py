@@ -23,7 +23,7 @@ from shardmill.reading.cells import Habits
 from shardmill.reading.fields import Field
 from shardmill.reading.tokens import to_tokens
 from shardmill.store.artifacts import open_artifact
-from tests.support.checking import Nights
+from tests.support.runs.checking import Nights
 
 
 def described(values, kind="number", chunks=1):

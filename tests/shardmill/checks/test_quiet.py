@@ -11,8 +11,8 @@ import pytest
 from shardmill.checks.drift import drift_since
 from shardmill.spec.load import parse_yaml
 from tests.support import ROOT
-from tests.support.checking import Nights, kinds
-from tests.support.flights import MONTHLY_SPEC, write_months
+from tests.support.data.flights import MONTHLY_SPEC, write_months
+from tests.support.runs.checking import Nights, kinds
 
 # A profile covers all splits, so one split tests the same, without hashing and writing each column twice.
 ONE_SPLIT = {"eval": 0}
@@ -122,7 +122,7 @@ def test_a_constant_that_changes_is_told(tmp_path):
 
 
 def test_further_files_of_clicks(tmp_path):
-    clicks = runpy.run_path(str(ROOT / "benchmarks/clicks.py"))
+    clicks = runpy.run_path(str(ROOT / "benchmarks/workloads/clicks.py"))
     features = dict.fromkeys(clicks["NUMBERS"], "number") | dict.fromkeys(clicks["CATEGORIES"], "category")
     nights = Nights(tmp_path, features, label={"column": "label", "task": "binary"}, split=ONE_SPLIT)
     for part in range(3):

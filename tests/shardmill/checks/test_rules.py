@@ -7,7 +7,7 @@ import pytest
 from shardmill.checks import validation
 from shardmill.errors import SpecError
 from shardmill.spec.load import load_spec, parse_yaml
-from tests.support.checking import Nights, kinds
+from tests.support.runs.checking import Nights, kinds
 
 FEATURES = {
     "price": "number",

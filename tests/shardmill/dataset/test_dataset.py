@@ -18,7 +18,7 @@ from shardmill import Dataset, ShardmillError
 from shardmill.dataset import order, stream
 from shardmill.dataset.columns import Column, narrowest
 from shardmill.dataset.shards import INDEX, MANIFEST
-from tests.support.datasets import LAYOUTS, ROW, joined, numbered, row_numbers, write_dataset
+from tests.support.data.datasets import LAYOUTS, ROW, joined, numbered, row_numbers, write_dataset
 
 LABEL = Column(name="label", role="label", dtype="int32", stored="uint8")
 WEIGHT = Column.plain("weight", "weight", "float32")

@@ -8,7 +8,7 @@ from shardmill import Dataset, ShardmillError
 from shardmill.dataset import fetching, order
 from shardmill.errors import SpecError, TransientError
 from shardmill.to_numpy.export import export_numpy
-from tests.support.datasets import joined, numbered, row_numbers
+from tests.support.data.datasets import joined, numbered, row_numbers
 
 ROWS = 6000
 

@@ -16,9 +16,9 @@ from shardmill.features.fitting import feature_columns, fit_features, other_colu
 from shardmill.reading.tokens import kept_dtype
 from shardmill.spec.load import make_spec
 from shardmill.statistics import summarize, write_partials
-from tests.support.datasets import LAYOUTS, joined, write_dataset
-from tests.support.reading import readers, saved
-from tests.support.tf_examples import write_examples
+from tests.support.data.datasets import LAYOUTS, joined, write_dataset
+from tests.support.data.reading import readers, saved
+from tests.support.data.tf_examples import write_examples
 
 FEATURES = {
     "x": {"type": "number", "scale": "none"},

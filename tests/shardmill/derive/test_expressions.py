@@ -14,9 +14,9 @@ import shardmill
 from shardmill import sql
 from shardmill.errors import DataError, SpecError
 from shardmill.reading.fields import Field
-from tests.support.building import build
-from tests.support.reading import saved
-from tests.support.tables import column, ingested, rows_of, write_csv
+from tests.support.data.reading import saved
+from tests.support.data.tables import column, ingested, rows_of, write_csv
+from tests.support.runs.building import build
 
 ROWS = """id,price,area,zip,code,day,at,sold,note
 1,300,50,00501,517,2024-01-31,2024-01-31T10:00:00Z,true,it's; DROP TABLE batch

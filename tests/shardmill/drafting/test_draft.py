@@ -11,8 +11,8 @@ from PIL import Image
 from shardmill.drafting.draft import write_draft
 from shardmill.errors import SpecError
 from shardmill.spec.load import load_spec, parse_yaml
-from tests.support.building import build
-from tests.support.commands import make_project, shardmill
+from tests.support.runs.building import build
+from tests.support.runs.commands import make_project, shardmill
 
 ROWS = 400
 

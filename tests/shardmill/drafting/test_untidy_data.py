@@ -9,9 +9,9 @@ import pytest
 from shardmill.drafting.draft import write_draft
 from shardmill.errors import DataError
 from shardmill.spec.load import load_spec, parse_yaml
-from tests.support import lake_tables, source_files
-from tests.support.building import build
-from tests.support.reading import saved
+from tests.support.data import lake_tables, source_files
+from tests.support.data.reading import saved
+from tests.support.runs.building import build
 
 ROWS = 200
 PLAIN = {"height": "number", "colour": "category"}

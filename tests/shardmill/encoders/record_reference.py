@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from tests.support.samples import encoded, picture
+from tests.support.data.samples import encoded, picture
 
 REFERENCE = Path(__file__).with_name("reference.json")
 KEPT = 12  # numbers of each vector

@@ -18,7 +18,7 @@ from shardmill.encoders.pretrained import find_encoders
 from shardmill.errors import SpecError, TransientError
 from shardmill.serving.served import Served
 from shardmill.spec.load import make_spec
-from tests.support.encoders import MINILM, spec_with, write_tiny_bert
+from tests.support.models.encoders import MINILM, spec_with, write_tiny_bert
 
 FIND = """
 import sys, pathlib

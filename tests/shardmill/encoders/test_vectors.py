@@ -20,7 +20,7 @@ from tests.shardmill.encoders.record_reference import (
     images,
     summary,
 )
-from tests.support.encoders import MINILM, TINY_WIDTH, loaded, write_tiny_bert
+from tests.support.models.encoders import MINILM, TINY_WIDTH, loaded, write_tiny_bert
 
 
 def distances(vectors, name):

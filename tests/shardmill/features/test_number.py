@@ -12,7 +12,7 @@ from shardmill.features.fitting import fit_features
 from shardmill.features.number import scaled, scaled_in_graph
 from shardmill.spec.load import make_spec
 from shardmill.statistics import summarize, write_partials
-from tests.support.building import build
+from tests.support.runs.building import build
 from tests.support.waiting import listening
 
 USUAL = np.random.default_rng(0).normal(10, 2, 3000)

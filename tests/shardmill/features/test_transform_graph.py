@@ -15,7 +15,7 @@ from shardmill.features.encoding import Encoder
 from shardmill.features.fitted import Fitted, transform_folder
 from shardmill.reading.cells import Habits
 from shardmill.reading.tokens import to_tokens
-from tests.support.building import build
+from tests.support.runs.building import build
 
 SCALES = ["z_score", "min_max", "quantiles", "none"]
 TOKENS = [b"a", b"a", b"a", b"line\nbreak", b"\xff\x00", "é".encode(), b" ", b""]

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.errors import DataError
-from tests.support.building import build
-from tests.support.reading import read, saved
+from tests.support.data.reading import read, saved
+from tests.support.runs.building import build
 
 
 def through_pandas(folder, cells, feature, **options):

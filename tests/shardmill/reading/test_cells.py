@@ -6,8 +6,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardmill.errors import DataError, SpecError
-from tests.support.cells import from_csv, from_parquet
-from tests.support.reading import read, readers, saved
+from tests.support.data.cells import from_csv, from_parquet
+from tests.support.data.reading import read, readers, saved
 
 BIG_ID = 9007199254740993
 

@@ -25,8 +25,8 @@ from shardmill.sources import images as image_source
 from shardmill.spec.load import make_spec
 from shardmill.storage.fingerprints import Fingerprints
 from shardmill.store.artifacts import Store
-from tests.support.reading import saved
-from tests.support.samples import FILES, FRAMES, encoded, picture
+from tests.support.data.reading import saved
+from tests.support.data.samples import FILES, FRAMES, encoded, picture
 
 SHAPE = (12, 16, 3)
 PHOTO = {"image": {"type": "image", "shape": list(SHAPE)}}

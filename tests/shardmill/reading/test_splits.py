@@ -12,8 +12,8 @@ from shardmill.errors import DataError
 from shardmill.reading.cells import Habits
 from shardmill.reading.splits import row_hashes
 from shardmill.sources.base import LOOSE_CELLS
-from tests.support.reading import read, saved, shrink_pieces
-from tests.support.source_files import write_parquet, write_text
+from tests.support.data.reading import read, saved, shrink_pieces
+from tests.support.data.source_files import write_parquet, write_text
 
 SHARES = {"eval": 0.3, "test": 0.2}
 _ROWS = range(400)

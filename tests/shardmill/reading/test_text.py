@@ -16,8 +16,8 @@ from shardmill.features.text import split_words
 from shardmill.reading.text import to_words
 from shardmill.spec.features import Words
 from shardmill.statistics import summarize, write_partials
-from tests.support.reading import read, saved
-from tests.support.samples import WORDS
+from tests.support.data.reading import read, saved
+from tests.support.data.samples import WORDS
 
 
 def in_arrow(texts):

@@ -7,8 +7,8 @@ import pyarrow as pa
 import pytest
 
 from shardmill.errors import DataError
-from tests.support.cells import from_csv, from_parquet
-from tests.support.reading import read, saved, shrink_pieces
+from tests.support.data.cells import from_csv, from_parquet
+from tests.support.data.reading import read, saved, shrink_pieces
 
 
 def at(*parts):

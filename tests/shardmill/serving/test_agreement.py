@@ -20,12 +20,12 @@ import shardmill
 from shardmill._flows.cli import prediction
 from shardmill._flows.workers.worker import call_by_name
 from shardmill.spec.load import load_spec
-from tests.support.building import build
-from tests.support.encoders import write_tiny_bert
-from tests.support.model_server import serving
-from tests.support.nights import answers
-from tests.support.reading import saved
-from tests.support.tables import write_csv
+from tests.support.data.reading import saved
+from tests.support.data.tables import write_csv
+from tests.support.models.encoders import write_tiny_bert
+from tests.support.runs.building import build
+from tests.support.runs.nights import answers
+from tests.support.servers.model_server import serving
 
 pytestmark = pytest.mark.training
 

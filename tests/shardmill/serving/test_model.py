@@ -17,10 +17,10 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill import ShardmillError, limits
 from tests.support import ROOT
-from tests.support.building import build
-from tests.support.nights import answers
-from tests.support.reading import saved
-from tests.support.tables import write_csv
+from tests.support.data.reading import saved
+from tests.support.data.tables import write_csv
+from tests.support.runs.building import build
+from tests.support.runs.nights import answers
 
 pytestmark = pytest.mark.training
 

@@ -11,8 +11,8 @@ from hypothesis.extra import numpy as arrays
 
 from shardmill.errors import DataError, SpecError
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support.reading import opened, read, saved, shrink_pieces
-from tests.support.source_files import as_idx
+from tests.support.data.reading import opened, read, saved, shrink_pieces
+from tests.support.data.source_files import as_idx
 
 
 def stored(folder, array, kind):

@@ -12,7 +12,7 @@ from shardmill import limits
 from shardmill.errors import DataError
 from shardmill.reading import swelling
 from shardmill.sources import parquet
-from tests.support.reading import read, readers, saved, shrink_pieces
+from tests.support.data.reading import read, readers, saved, shrink_pieces
 
 
 @pytest.fixture(params=["t.parquet", "t.arrow"])

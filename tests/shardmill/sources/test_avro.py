@@ -7,7 +7,7 @@ import fastavro
 import pytest
 
 from shardmill.errors import DataError
-from tests.support.reading import read
+from tests.support.data.reading import read
 
 PLACE = {"type": "record", "name": "place", "fields": [{"name": "town", "type": "string"}]}
 KINDS = {

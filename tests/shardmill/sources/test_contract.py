@@ -20,9 +20,10 @@ from shardmill.errors import DataError, SpecError
 from shardmill.sources.registry import SOURCES, format_of, traits_of
 from shardmill.spec.sources import OPTIONS, SourceSpec
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support import lake_tables, postgres_server, source_files
-from tests.support.reading import opened, read, saved, shrink_pieces
-from tests.support.source_files import FEATURES, TABLE, as_lines, write_jsonl
+from tests.support.data import lake_tables, source_files
+from tests.support.data.reading import opened, read, saved, shrink_pieces
+from tests.support.data.source_files import FEATURES, TABLE, as_lines, write_jsonl
+from tests.support.servers import postgres_server
 
 postgres, database = postgres_server.postgres, postgres_server.database
 
@@ -33,7 +34,7 @@ def write_escaped_jsonl(table, folder):
 
 
 def write_tfrecord(table, folder, **options):
-    from tests.support import tf_examples  # the other cases need not wait for TensorFlow
+    from tests.support.data import tf_examples  # the other cases need not wait for TensorFlow
 
     return tf_examples.write_table(table, folder, **options)
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shardmill import limits
 from shardmill.errors import DataError, SpecError
-from tests.support.reading import read, readers, saved, shrink_pieces
+from tests.support.data.reading import read, readers, saved, shrink_pieces
 
 NUMBERS = {"a": "number", "b": "number"}
 _BARE = st.sampled_from(['5" disk', 'a""b', 'x"', "plain", "é", ""])

@@ -7,7 +7,7 @@ import pytest
 
 from shardmill.errors import DataError
 from shardmill.sources.text_files import HEAD_BYTES
-from tests.support.reading import read, saved, shrink_pieces
+from tests.support.data.reading import read, saved, shrink_pieces
 
 CLEAN = """\
 city|amount|order_date|paid

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.errors import DataError
-from tests.support.reading import read, saved, shrink_pieces
+from tests.support.data.reading import read, saved, shrink_pieces
 
 FEATURES = {"n": "number", "note": "category"}
 

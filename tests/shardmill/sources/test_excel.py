@@ -8,7 +8,7 @@ import pytest
 
 from shardmill import limits
 from shardmill.errors import DataError, SpecError
-from tests.support.reading import read, saved
+from tests.support.data.reading import read, saved
 
 
 def workbook(folder, **sheets):

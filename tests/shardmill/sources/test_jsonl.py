@@ -11,8 +11,8 @@ from hypothesis import strategies as st
 from shardmill import limits
 from shardmill.errors import DataError
 from shardmill.sources import open_schema
-from tests.support.reading import read, saved, shrink_pieces
-from tests.support.source_files import as_lines
+from tests.support.data.reading import read, saved, shrink_pieces
+from tests.support.data.source_files import as_lines
 
 
 def read_rows(folder, rows, features, **options):

@@ -15,9 +15,9 @@ from pyroaring import BitMap
 
 from shardmill.errors import DataError, SpecError
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support.building import build
-from tests.support.lake_tables import delete_positions, new_iceberg_table
-from tests.support.reading import opened, read, shrink_pieces
+from tests.support.data.lake_tables import delete_positions, new_iceberg_table
+from tests.support.data.reading import opened, read, shrink_pieces
+from tests.support.runs.building import build
 
 TOWNS = ["Oslo", "São Paulo", "a/b 100%", None]
 FEATURES = {"id": "number", "town": "category", "size": "number"}

@@ -22,8 +22,8 @@ from shardmill.sources.registry import format_of
 from shardmill.storage.fingerprints import Fingerprints, StampsOnly
 from shardmill.storage.objects import ranged
 from shardmill.storage.objects.services import service
-from tests.support.reading import opened, read, readers, saved, shrink_pieces
-from tests.support.source_files import (
+from tests.support.data.reading import opened, read, readers, saved, shrink_pieces
+from tests.support.data.source_files import (
     CSV_WRITERS,
     FEATURES,
     PARQUET_WRITERS,

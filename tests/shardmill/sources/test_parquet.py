@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from shardmill.errors import DataError, SpecError
-from tests.support.reading import read, readers, saved, shrink_pieces
+from tests.support.data.reading import read, readers, saved, shrink_pieces
 
 
 def written(folder, columns, name="t.parquet", **options):

@@ -4,8 +4,8 @@ import pytest
 
 from shardmill.errors import SpecError
 from shardmill.sources.paths import named_splits
-from tests.support.building import build
-from tests.support.reading import read, saved
+from tests.support.data.reading import read, saved
+from tests.support.runs.building import build
 from tests.support.waiting import listening
 
 X = {"x": "number"}

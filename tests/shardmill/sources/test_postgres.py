@@ -18,9 +18,9 @@ from shardmill.sources.postgres import survey as postgres_survey
 from shardmill.sources.registry import open_source
 from shardmill.spec.sources import SourceSpec
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support import postgres_server
-from tests.support.building import build
-from tests.support.reading import read, shrink_pieces
+from tests.support.data.reading import read, shrink_pieces
+from tests.support.runs.building import build
+from tests.support.servers import postgres_server
 
 pytestmark = pytest.mark.server
 postgres, database = postgres_server.postgres, postgres_server.database

@@ -17,9 +17,9 @@ from shardmill.sources.postgres.session import Session
 from shardmill.sources.registry import open_source
 from shardmill.spec.sources import SourceSpec
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support import postgres_server
-from tests.support.commands import SHARDMILL
-from tests.support.postgres_server import USER, find_binaries, running_server
+from tests.support.runs.commands import SHARDMILL
+from tests.support.servers import postgres_server
+from tests.support.servers.postgres_server import USER, find_binaries, running_server
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.server

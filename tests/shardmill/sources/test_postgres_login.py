@@ -13,9 +13,9 @@ from shardmill.sources.postgres.address import parse_address
 from shardmill.sources.registry import open_source
 from shardmill.spec.sources import SourceSpec
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support import postgres_server
-from tests.support.commands import run_spec
-from tests.support.postgres_server import PASSWORD, PASSWORD_PARTS, USER, free_port
+from tests.support.runs.commands import run_spec
+from tests.support.servers import postgres_server
+from tests.support.servers.postgres_server import PASSWORD, PASSWORD_PARTS, USER, free_port
 
 postgres, database = postgres_server.postgres, postgres_server.database
 

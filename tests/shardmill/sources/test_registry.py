@@ -12,7 +12,7 @@ from shardmill.errors import DataError, SpecError
 from shardmill.sources.registry import SOURCES, Traits, format_of, source_class, traits_of
 from shardmill.spec.load import make_spec
 from shardmill.spec.sources import SourceSpec
-from tests.support.reading import read, saved
+from tests.support.data.reading import read, saved
 
 
 def test_stored_names_are_those_that_users_stores_hold():

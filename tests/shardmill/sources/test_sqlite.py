@@ -7,7 +7,7 @@ import pytest
 
 from shardmill.errors import DataError, SpecError
 from shardmill.storage.fingerprints import Fingerprints
-from tests.support.reading import opened, read, saved
+from tests.support.data.reading import opened, read, saved
 
 X = {"x": "number"}
 

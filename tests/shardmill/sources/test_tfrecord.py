@@ -13,9 +13,9 @@ from shardmill import limits, read_tfrecords
 from shardmill.dataset.records import frame
 from shardmill.errors import DataError, SpecError
 from shardmill.sources import open_schema
-from tests.support.datasets import joined
-from tests.support.reading import read, readers, saved, shrink_pieces
-from tests.support.tf_examples import example, feature, write_examples
+from tests.support.data.datasets import joined
+from tests.support.data.reading import read, readers, saved, shrink_pieces
+from tests.support.data.tf_examples import example, feature, write_examples
 
 
 def stock_records(folder):

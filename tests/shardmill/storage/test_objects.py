@@ -25,7 +25,7 @@ from shardmill.storage.files import (
 )
 from shardmill.storage.objects.services import S3
 from shardmill.store.artifacts import Store
-from tests.support.s3_server import KEY, SECRET
+from tests.support.servers.s3_server import KEY, SECRET
 
 SPEC = {"name": "t", "sources": [{"path": "a.csv"}], "features": {"x": "number"}}
 

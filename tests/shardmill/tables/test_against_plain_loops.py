@@ -15,8 +15,8 @@ from shardmill.tables import reach
 from shardmill.tables.aggregates import AGGREGATES
 from shardmill.tables.finding import with_values
 from shardmill.tables.held import HeldTable
-from tests.support.reading import as_python
-from tests.support.tables import ingested, rows_of, write_csv
+from tests.support.data.reading import as_python
+from tests.support.data.tables import ingested, rows_of, write_csv
 
 ZONES = [UTC, ZoneInfo("Asia/Kolkata"), ZoneInfo("America/New_York")]
 # The clocks change in New York on the first of these days, and the second lies before 1970.

@@ -9,10 +9,10 @@ import pytest
 from shardmill import Dataset, ShardmillError, progress, read_tfrecords
 from shardmill.to_numpy import tfrecords
 from shardmill.to_numpy.export import export_numpy
-from tests.support.building import build
-from tests.support.datasets import joined
-from tests.support.reading import saved
-from tests.support.tf_examples import write_examples
+from tests.support.data.datasets import joined
+from tests.support.data.reading import saved
+from tests.support.data.tf_examples import write_examples
+from tests.support.runs.building import build
 
 HUGE = 9007199254740993
 PIXELS = np.arange(18, dtype=np.uint16).reshape(3, 2, 3)

@@ -19,9 +19,9 @@ from shardmill._trainer.train_stage import open_inputs, train
 from shardmill.spec.load import make_spec
 from shardmill.store.records import TrainInfo
 from tests.support import ROOT
-from tests.support.fitting import fit_table
-from tests.support.nights import FEATURES, answers, make_rows, night, write_rows
-from tests.support.reporting import reported
+from tests.support.models.fitting import fit_table
+from tests.support.runs.nights import FEATURES, answers, make_rows, night, write_rows
+from tests.support.runs.reporting import reported
 from tests.support.waiting import listening
 
 JAX_PYTHON = ROOT / ".venv-jax/bin/python"
@@ -166,7 +166,7 @@ def test_what_jax_trains_in_half_precision_is_exported_with_its_loss(run, tmp_pa
     spec = make_spec(SPEC | {"train": settings}, run.spec.folder)
     trained, evaluated = (run.store.slot(kind, {"backend": "jax"}) for kind in ("train", "evaluate"))
     (jobs := tmp_path / "jobs").write_bytes(pickle.dumps({"blend": [(spec, trained, *run.upstream)]}))
-    command = ["env", "KERAS_BACKEND=jax", JAX_PYTHON, "-P", ROOT / "tests/support/on_jax.py", jobs]
+    command = ["env", "KERAS_BACKEND=jax", JAX_PYTHON, "-P", ROOT / "tests/support/models/on_jax.py", jobs]
     subprocess.run(command, check=True)
     assert (
         "The trees grow on this machine's CPU, in full precision." in pickle.loads(jobs.read_bytes())["blend"]

@@ -5,7 +5,7 @@ import pytest
 
 from shardmill._trainer.blend import learner
 from shardmill.store.records import TrainInfo
-from tests.support.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
+from tests.support.runs.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
 
 pytestmark = pytest.mark.training
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from tests.support.building import build
-from tests.support.nights import answers, make_rows, write_rows
+from tests.support.runs.building import build
+from tests.support.runs.nights import answers, make_rows, write_rows
 
 pytestmark = pytest.mark.training
 

@@ -12,8 +12,8 @@ from shardmill.labels.registry import task_of
 from shardmill.labels.tally import Scored
 from shardmill.spec.label import Target
 from shardmill.spec.load import make_spec
-from tests.support.commands import write_part
-from tests.support.nights import night
+from tests.support.runs.commands import write_part
+from tests.support.runs.nights import night
 from tests.support.waiting import listening
 
 BINARY = task_of(FittedLabel(task="binary", classes=("no", "yes")))

@@ -14,7 +14,7 @@ from scipy.special import expit, softmax
 from sklearn.metrics import accuracy_score, roc_auc_score
 
 import shardmill
-from tests.support.building import build
+from tests.support.runs.building import build
 
 pytestmark = pytest.mark.training
 

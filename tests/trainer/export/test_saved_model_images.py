@@ -19,10 +19,10 @@ from scipy.special import expit, softmax
 import shardmill
 from shardmill.features.fitted import transform_folder
 from tests.support import ROOT
-from tests.support.building import build
-from tests.support.reading import saved
-from tests.support.samples import FILES, WORDS, encoded, picture
-from tests.support.source_files import as_idx
+from tests.support.data.reading import saved
+from tests.support.data.samples import FILES, WORDS, encoded, picture
+from tests.support.data.source_files import as_idx
+from tests.support.runs.building import build
 
 pytestmark = pytest.mark.training
 

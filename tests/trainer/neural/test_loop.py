@@ -16,7 +16,7 @@ import shardmill
 from shardmill import progress
 from shardmill._trainer.neural.checkpoints import read_arrays
 from shardmill.errors import ShardmillError
-from tests.support.building import build
+from tests.support.runs.building import build
 
 pytestmark = pytest.mark.training
 

@@ -7,8 +7,8 @@ import pytest
 from shardmill.errors import ShardmillError, explain
 from shardmill.hooks.loading import running_user_code
 from shardmill.spec.load import make_spec
-from tests.support.building import build
-from tests.support.recorded_models import spec_of, write_project
+from tests.support.models.recorded_models import spec_of, write_project
+from tests.support.runs.building import build
 
 MODELS = """
 import keras

@@ -21,8 +21,8 @@ from shardmill.labels.fitted import FittedLabel
 from shardmill.reading.jobs import chunks_of
 from shardmill.serving.served import Served
 from shardmill.spec.load import make_spec
-from tests.support.building import build
-from tests.support.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
+from tests.support.runs.building import build
+from tests.support.runs.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
 from tests.support.waiting import listening
 
 SPEC = {

@@ -7,7 +7,7 @@ from scipy.special import expit
 from shardmill._trainer.trees import growing
 from shardmill.errors import SpecError
 from shardmill.spec.load import make_spec
-from tests.support.fitting import fit_table
+from tests.support.models.fitting import fit_table
 
 REGRESSION = {"column": "y", "task": "regression"}
 

@@ -9,9 +9,9 @@ from tensorflow.python.framework.config import disable_op_determinism
 from shardmill._trainer.export.saved_model import export
 from shardmill._trainer.neural.checkpoints import read_arrays
 from shardmill.errors import ShardmillError, TransientError
-from tests.support.building import build
-from tests.support.nights import answers
-from tests.support.recorded_models import spec_of, write_project
+from tests.support.models.recorded_models import spec_of, write_project
+from tests.support.runs.building import build
+from tests.support.runs.nights import answers
 
 pytestmark = pytest.mark.training
 

@@ -11,11 +11,12 @@ import pytest
 from shardmill._trainer.evaluate_stage import evaluate
 from shardmill._trainer.neural.checkpoints import read_arrays
 from shardmill.spec.load import make_spec
-from tests.support import ROOT, row_models
-from tests.support.building import build
-from tests.support.commands import shardmill
-from tests.support.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
-from tests.support.recorded_models import spec_of, write_project
+from tests.support import ROOT
+from tests.support.models import row_models
+from tests.support.models.recorded_models import spec_of, write_project
+from tests.support.runs.building import build
+from tests.support.runs.commands import shardmill
+from tests.support.runs.nights import CITIES, FEATURES, answers, make_rows, night, write_rows
 from tests.support.waiting import listening
 
 BIN = ROOT / ".venv-jax/bin"
@@ -58,7 +59,7 @@ LABELS = {
 
 def run_on_jax(script, argument):
     done = subprocess.run(
-        [BIN / "python", "-P", ROOT / "tests/support" / script, argument],
+        [BIN / "python", "-P", ROOT / "tests/support/models" / script, argument],
         env=os.environ | {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu"},
         capture_output=True,
         text=True,

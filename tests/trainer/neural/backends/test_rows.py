@@ -5,7 +5,7 @@ import pytest
 
 from shardmill._trainer.neural.backends import rows
 from shardmill._trainer.neural.checkpoints import Checkpoints, State, values_of
-from tests.support.row_models import (
+from tests.support.models.row_models import (
     BATCH,
     IDS,
     RATE,

@@ -8,7 +8,8 @@ import pytest
 from shardmill._trainer.neural.backends import unused_gpu
 from shardmill.errors import ShardmillError
 from shardmill.spec.training import TrainSpec
-from tests.support import ROOT, cuda_stubs
+from tests.support import ROOT
+from tests.support.models import cuda_stubs
 from tests.support.waiting import listening
 
 JAX_PYTHON = ROOT / ".venv-jax/bin/python"

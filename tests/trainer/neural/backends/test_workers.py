@@ -11,9 +11,16 @@ import pytest
 
 import shardmill
 from shardmill.errors import SpecError
-from tests.support.building import build
-from tests.support.commands import SHARDMILL
-from tests.support.recorded_models import LAST_CHECKPOINT, ROWS, STEPS, spec_of, take_seen, write_project
+from tests.support.models.recorded_models import (
+    LAST_CHECKPOINT,
+    ROWS,
+    STEPS,
+    spec_of,
+    take_seen,
+    write_project,
+)
+from tests.support.runs.building import build
+from tests.support.runs.commands import SHARDMILL
 
 pytestmark = pytest.mark.training
 
@@ -110,7 +117,7 @@ def test_a_dead_worker_ends_the_other_and_one_resumes_the_run(folder, reference)
 
 def test_two_logical_devices_match_one_and_one_resumes_their_run(tmp_path, reference):
     build(write_project(tmp_path), spec_of("whole"))
-    command = [sys.executable, "-m", "tests.support.two_devices", tmp_path]
+    command = [sys.executable, "-m", "tests.support.models.two_devices", tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     results = json.loads(done.stdout.splitlines()[-1])

@@ -1,0 +1,1 @@
+"""What the sections share: running and timing Shardmill, and a row of the table."""

@@ -1,0 +1,1 @@
+"""What Shardmill is compared with. Each is a script of its own."""

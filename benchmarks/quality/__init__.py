@@ -1,0 +1,1 @@
+"""The sections on a model's error."""

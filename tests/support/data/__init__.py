@@ -1,0 +1,1 @@
+"""Writing data for tests, and reading back what Shardmill has made of it."""

@@ -1,0 +1,1 @@
+"""Models, encoders and devices for the trainer's tests."""
