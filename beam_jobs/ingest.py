@@ -27,7 +27,7 @@ from shardmill.store.artifacts import Store, damage_in
 from shardmill.store.records import Chunk, IngestInfo
 
 from .piece_writer import PieceWriter, Written, commit_pieces
-from .runner.pipelines import map_in_beam, map_on_driver, run_in_beam
+from .runner.pipelines import map_in_beam, map_locally, run_in_beam
 
 # One unreadable piece among so few holds more rejected rows than the default limit allows.
 _FEW_PIECES = 50
@@ -91,7 +91,7 @@ def ingest(spec: Spec, tasks: Sequence[IngestTask]) -> None:
     finally:
         if on_cluster:
             for_each(root, lambda task: task.partition.check_unchanged(), tasks)
-    is_open = for_each(root, lambda task: not task.slot.is_committed(), tasks)
+    is_open = for_each(root, lambda task: task.slot.find() is None, tasks)
     if left := _commit_finished(spec, list(itertools.compress(tasks, is_open))):
         raise TransientError(f"Something else changed the pieces of {left[0].partition.name}; run again.")
 
@@ -124,11 +124,11 @@ def _plan_pieces(whole: _Piece) -> list[_Piece]:
 
 
 def _ingest_piece(piece: _Piece, reader: PartitionReader | None = None) -> list[Any]:
-    """Write the piece's files and then its record. One that is finished already is not read again."""
+    """Write the piece's files, and then its record or its partition's. A finished piece is not read again."""
     task, left = piece.task, _read_record(piece.task, piece.number)
     is_done = left and left.piece == piece.identity and _is_whole(task, left)
     written = left if left and is_done else _read_piece(piece, reader)
-    if piece.count == 1 and not piece.on_cluster and not left:
+    if piece.count == 1 and not piece.on_cluster and not left:  # only the driver removes a record
         commit_pieces(task.slot, [written])
     else:
         origin = {"piece": piece.identity, "count": piece.count, "plan": piece.plan, "stamps": _stamps(task)}
@@ -165,7 +165,7 @@ def _commit_finished(spec: Spec, tasks: Sequence[IngestTask], checksums: bool = 
     has_record = for_each(root, lambda task: _record_path(task, 0).is_file(), tasks)
     begun, made = list(itertools.compress(tasks, has_record)), set()
     with unlinking() as spare:
-        for task, files in zip(begun, map_on_driver(spec, commit, begun), strict=True):
+        for task, files in zip(begun, map_locally(spec, commit, begun), strict=True):
             if files:
                 made.add(task.slot.key)
                 spare += files
@@ -173,7 +173,10 @@ def _commit_finished(spec: Spec, tasks: Sequence[IngestTask], checksums: bool = 
 
 
 def _commit(checksums: bool, task: IngestTask) -> list[StorePath]:
-    """Make the artifact if all pieces of one plan are finished, and return the files that are now spare."""
+    """Make the artifact if all pieces of one plan are finished, and return the files that are now spare.
+
+    The list is empty if nothing was made.
+    """
     first = _read_record(task, 0)
     if first is None or first.stamps != _stamps(task):
         return []

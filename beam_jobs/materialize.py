@@ -66,7 +66,7 @@ def materialize(spec: Spec, analyzed: Artifact, tasks: Sequence[MaterializeTask]
     with unlinking() as spare:
         for task, plan in zip(tasks, plans, strict=True):
             written = list(itertools.islice(results, len(plan)))
-            if not task.slot.is_committed():
+            if task.slot.find() is None:
                 _commit(task.slot, written)
                 spare += (shard.record_path for shard in plan)
 
@@ -122,8 +122,8 @@ def _load(folder: StorePath, digest: str) -> tuple[Fitted, Callable[[pa.RecordBa
 def _write(folder: StorePath, digest: str, dataset: DatasetSpec, all_rows: int, shard: _Shard) -> _Written:
     """Write one shard and its index, and return its record and the entries of both files.
 
-    A shard that an interrupted run finished is not written again. `all_rows` is the job's total, for
-    progress.
+    A shard that is all of its partition is committed at once. One that an interrupted run finished is not
+    written again. `all_rows` is the job's total, for progress.
     """
     if (record := read_json(shard.record_path)) and not damage_in(shard.path.parent, record["files"]):
         progress.emit(progress.Advance(0, shard.rows / all_rows))
@@ -152,7 +152,7 @@ def _write(folder: StorePath, digest: str, dataset: DatasetSpec, all_rows: int, 
 
     files, name = write_shard(shard.path, layout, parts(), block_rows), shard.path.name
     info = WrittenShard(split=shard.split, file=name, rows=shard.rows, class_rows=class_rows.tolist())
-    if shard.slot and not record:
+    if shard.slot and not record:  # only the driver removes a record
         _commit(shard.slot, [(info, files)])
     else:
         write_json(shard.record_path, {"info": info.as_json(), "files": files})

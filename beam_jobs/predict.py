@@ -32,7 +32,6 @@ from .runner.pipelines import map_in_beam, scratch_folder
 from .table_search import searching
 
 _USABLE = "@usable"
-_DICTIONARY_BYTES = 2**15  # so that Parquet soon stops looking for repeats among scores
 _LOADING = threading.Lock()  # so that the threads share one copy of the model
 _load = functools.lru_cache(maxsize=1)(BulkModel)
 
@@ -90,10 +89,7 @@ def predict(spec: Spec, task: PredictTask) -> None:
             scores = [each for part in parts for each in part.scores]
             _report_matches(task, parts)
         schema = _common_schema([each.schema for each in scores])
-        with (
-            atomically(task.output) as partial,
-            pq.ParquetWriter(partial, schema, dictionary_pagesize_limit=_DICTIONARY_BYTES) as writer,
-        ):
+        with atomically(task.output) as partial, pq.ParquetWriter(partial, schema) as writer:
             for each in scores:
                 writer.write_batch(read_chunk(each.file).cast(schema))
                 each.file.unlink()  # so that the disk never holds all the scores twice

@@ -13,6 +13,7 @@ from tensorflow_transform.tf_metadata import metadata_io
 from shardmill.features.fitted import Fitted, RawInput, transform_folder
 from shardmill.features.registry import transform_type
 from shardmill.labels.registry import task_of
+from shardmill.resources import beam_worker_count
 from shardmill.spec.pipeline import Spec
 from shardmill.storage.files import StorePath, filling, plainly_named, write_json
 
@@ -23,7 +24,7 @@ from .vocabulary_table import VocabularyTable
 
 # Fewer like features than this keep operations of their own, so that each can be transformed by itself.
 _LEAST_SHARING = 64
-_ALL_VOCABULARIES = "vocabularies.gz"
+_LEAST_JOINED, _ALL_VOCABULARIES = 64, "vocabularies.gz"
 _Tensors = dict[str, tf.Tensor]
 
 
@@ -32,15 +33,16 @@ def write_transform(spec: Spec, fitted: Fitted, folder: StorePath) -> None:
     inputs = {name: transform_type(fit).raw_input(fit) for name, fit in fitted.features.items()}
     specs = {name: _tensor_spec(each) for name, each in (inputs | fitted.target_inputs).items()}
     sizes = {name: fitted.features[name].vocabulary_size for name in fitted.with_vocabulary}
-    names = {name: f"{name}.tfrecord.gz" for name in sizes}
-    own = {file: [name] for name, file in names.items()}
-    # Each asset of a graph takes several milliseconds to save and to load.
-    in_graph = own if len(own) < _LEAST_SHARING else {_ALL_VOCABULARIES: [*sizes]}
-    with filling(folder) as local, scratch_folder(spec) as scratch, scratch_folder(spec) as empty:
-        # A fork writes the assets while the graph is traced, which is saved with empty files in their place.
-        assets = {scratch / file: features for file, features in (in_graph | own).items()}
-        written = InAnyProcess(functools.partial(write_asset, folder), workers=1).start(assets.items())
-        stand_ins = [Path(plainly_named(empty), file) for file in in_graph]
+    file_names = {name: f"{name}.tfrecord.gz" for name in sizes}
+    separate = {file: [name] for name, file in file_names.items()}
+    # Each asset that the graph reads takes several milliseconds to save and to load.
+    in_graph = separate if len(separate) < _LEAST_JOINED else {_ALL_VOCABULARIES: [*sizes]}
+    with filling(folder) as local, scratch_folder(spec) as scratch, scratch_folder(spec) as aside:
+        # Forks write the assets while the graph is traced, which is saved with empty files in their place.
+        assets = {scratch / file: features for file, features in (in_graph | separate).items()}
+        writer = InAnyProcess(functools.partial(write_asset, folder), max(1, beam_worker_count(spec) - 1))
+        written = writer.start(assets.items())
+        stand_ins = [Path(plainly_named(aside), file) for file in in_graph]
         for each in stand_ins:
             each.touch()
 
@@ -52,8 +54,8 @@ def write_transform(spec: Spec, fitted: Fitted, folder: StorePath) -> None:
         _write_graph(tf.autograph.experimental.do_not_convert(preprocess), specs, Path(plainly_named(output)))
         for path, _ in zip(assets, written, strict=True):
             shutil.move(path, output / layout.TRANSFORM_FN_DIR / tf.saved_model.ASSETS_DIRECTORY / path.name)
-        if names:  # for `vocabulary_by_name`
-            write_json(output / layout.TRANSFORMED_METADATA_DIR / layout.ASSET_MAP, names)
+        if file_names:  # for `vocabulary_by_name`
+            write_json(output / layout.TRANSFORMED_METADATA_DIR / layout.ASSET_MAP, file_names)
 
 
 def _write_graph(

@@ -10,7 +10,7 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -85,11 +85,11 @@ class Summary:
         return Summary(self.plain + other.plain, self.logged + other.logged, low, high, longest)
 
 
-class Partial(NamedTuple):
+class ColumnPartials(NamedTuple):
     """A column's statistics in one chunk. Its `items` are an Arrow array of tokens, or NumPy's of points."""
 
     summary: Summary
-    items: Any
+    items: pa.Array | np.ndarray
     counts: np.ndarray
 
 
@@ -102,18 +102,20 @@ def token_counts(tokens: pa.DictionaryArray) -> tuple[pa.Array, np.ndarray]:
     return tokens.dictionary.filter(used), counts[used]
 
 
-def summarize(column: pa.Array) -> Partial:
+def summarize(column: pa.Array) -> ColumnPartials:
     """Return the statistics of a typed column of numbers or tokens, or of lists of them."""
     longest = 0
     if is_list(column.type):
         column, longest = column.flatten(), int(lengths_of(column).max(initial=0))
     if isinstance(column, pa.DictionaryArray) and not is_coded(column):
         tokens, counts = token_counts(column)
-        return Partial(Summary(longest=longest), one_spelling(tokens), counts)
+        return ColumnPartials(Summary(longest=longest), one_spelling(tokens), counts)
     values, logs = _sorted_with_logs(column)
     middles, counts = _even_parts(len(values))
     low, high = (float(values[0]), float(values[-1])) if values.size else (np.inf, -np.inf)
-    return Partial(Summary(Moments.of(values), Moments.of(logs), low, high, longest), values[middles], counts)
+    return ColumnPartials(
+        Summary(Moments.of(values), Moments.of(logs), low, high, longest), values[middles], counts
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -134,7 +136,7 @@ def _sorted_with_logs(numbers: pa.Array) -> tuple[np.ndarray, np.ndarray]:
     return values, signed_log(values)
 
 
-def write_partials(path: StorePath, partials: Mapping[str, Partial]) -> FileEntry:
+def write_partials(path: StorePath, partials: Mapping[str, ColumnPartials]) -> FileEntry:
     """Write the statistics of a chunk's columns into a file."""
     schema = _SCHEMA.with_metadata({"fields": json.dumps(list(partials))})
     with writing(path) as file, file.for_arrow() as sink, pa.ipc.new_file(sink, schema) as writer:
@@ -150,7 +152,7 @@ def write_partials(path: StorePath, partials: Mapping[str, Partial]) -> FileEntr
     return file.entry
 
 
-def read_partials(path: StorePath, names: Sequence[str]) -> Iterator[tuple[str, Partial]]:
+def read_partials(path: StorePath, names: Sequence[str]) -> Iterator[tuple[str, ColumnPartials]]:
     """Yield the name and the statistics of each of the named columns in a file."""
     with pa.OSFile(str(path)) if isinstance(path, Path) else open_arrow(path) as file:
         reader = pa.ipc.open_file(file, options=pa.ipc.IpcReadOptions(use_threads=False))
@@ -164,7 +166,7 @@ def read_partials(path: StorePath, names: Sequence[str]) -> Iterator[tuple[str, 
                 items = np.frombuffer(items.buffers()[2], float, len(items))
             else:
                 summary = Summary(longest=int(metadata[b"longest"]))
-            yield name, Partial(summary, items, counts.to_numpy())
+            yield name, ColumnPartials(summary, items, counts.to_numpy())
 
 
 @functools.lru_cache(maxsize=1)
@@ -256,10 +258,8 @@ class TokenCounter:
         """Append each token's count to the file of its hash bucket."""
         self._spilled = True
         self._folder.mkdir(parents=True, exist_ok=True)
-        rows, hashes = (
-            pa.record_batch([tokens, counts], _COUNTS),
-            hash_bytes(tokens) >> np.uint64(6 * self._depth),
-        )
+        rows = pa.record_batch([tokens, counts], _COUNTS)
+        hashes = hash_bytes(tokens) >> np.uint64(6 * self._depth)
         buckets = (hashes % np.uint64(_SPILL_BUCKETS)).astype(np.uint8)
         for bucket in range(_SPILL_BUCKETS):
             with (self._folder / f"{bucket}.arrows").open("ab") as file:

@@ -200,9 +200,9 @@ def run_in_beam(
 ) -> None:
     """Pass the tasks through the named steps, on the spec's runner.
 
-    A step may run twice on a task, even at the same time. Tasks must be small, apart from the `shared`
-    objects in them, which each worker gets once. On this machine, `may_fork` lets other processes do some of
-    the tasks. It is for work without TensorFlow, of which each would need its own copy.
+    On a cluster, a step may run twice on a task, even at the same time. Tasks must be small, apart from the
+    `shared` objects in them, which each worker gets once. On this machine, `may_fork` lets other processes do
+    some of the tasks. It is for work without TensorFlow, of which each would need its own copy.
     """
     packer, lot_size, workers = Packer(shared), _lot_size(spec, len(tasks)), beam_worker_count(spec)
     is_forked = may_fork and not spec.runner.is_cluster
@@ -260,7 +260,7 @@ def _keep_results(work: Callable[[Any], Any], folder: StorePath, numbered: tuple
     return []
 
 
-def map_on_driver(spec: Spec, work: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterable[Any]:
+def map_locally(spec: Spec, work: Callable[[Any], Any], tasks: Sequence[Any]) -> Iterable[Any]:
     """Give `work(task)` for each task, in order, computed exactly once by the driver or its forks."""
     if isinstance(root := Store(spec).root, Path):
         return InAnyProcess(work, beam_worker_count(spec)).start(tasks)

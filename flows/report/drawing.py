@@ -113,7 +113,7 @@ def _limits(parts: list[Sequence[float]]) -> tuple[float, float]:
     """Return an axis's limits: the values' range with a margin, which equal values get too."""
     values = np.concatenate(parts)
     low, high = float(values.min()), float(values.max())
-    margin = 0.05 * (high - low if high - low > 1e-9 * abs(high) else abs(high) or 1.0)
+    margin = max(0.05 * (high - low if high - low > 1e-9 * abs(high) else abs(high) or 1.0), 1e-300)
     return low - margin, high + margin
 
 

@@ -15,7 +15,7 @@ from shardmill.sources.paths import named_splits
 from shardmill.sources.registry import traits_of
 from shardmill.storage.files import for_each, read_json, write_json
 from shardmill.storage.fingerprints import Fingerprints, NotHashedYet, Remembered
-from shardmill.store.artifacts import Artifact, Slot
+from shardmill.store.artifacts import RECORD, Artifact, Slot
 from shardmill.store.records import IngestInfo, Matches, RowCounts
 from shardmill.wording import plural
 
@@ -211,9 +211,8 @@ def expects_new_data(context: Context) -> bool:
         return store.latest("validate") is None
     try:
         with planning(spec, store, Remembered(store.fingerprints)) as plan:
-            is_cached = all(
-                for_each(store.root, lambda task: task.slot.is_committed(), plan.all_tasks.values())
-            )
+            records = [task.slot.folder / RECORD for task in plan.all_tasks.values()]
+            is_cached = all(for_each(store.root, lambda record: record.is_file(), records))
             return "ingest" in context.forced or not is_cached
     except NotHashedYet:
         return True

@@ -19,7 +19,7 @@ from shardmill.reading.fields import TIME, Field
 from shardmill.reading.images import decoded_images, pixels_of
 from shardmill.reading.text import to_words
 from shardmill.spellings import one_spelling
-from shardmill.statistics import Moments, Partial, summarize
+from shardmill.statistics import ColumnPartials, Moments, summarize
 from shardmill.storage.files import FileEntry, StorePath, writing
 from shardmill.store.artifacts import Artifact
 from shardmill.store.records import IngestInfo
@@ -212,7 +212,9 @@ class ProfileSum:
         return {name: ColumnProfile.merged(parts) for name, parts in self._parts.items()}
 
 
-def describe_rows(rows: pa.RecordBatch, fields: Sequence[Field], known: Mapping[str, Partial]) -> Profile:
+def describe_rows(
+    rows: pa.RecordBatch, fields: Sequence[Field], known: Mapping[str, ColumnPartials]
+) -> Profile:
     """Make the profile of typed rows.
 
     `known` holds the columns that ingest has already sorted and counted for its statistics, so that this work
@@ -222,7 +224,7 @@ def describe_rows(rows: pa.RecordBatch, fields: Sequence[Field], known: Mapping[
     return {each.name: _describe(rows[each.name], each, known.get(each.name)) for each in described}
 
 
-def _describe(cells: pa.Array, field: Field, known: Partial | None) -> ColumnProfile:
+def _describe(cells: pa.Array, field: Field, known: ColumnPartials | None) -> ColumnProfile:
     """Make the profile of one column."""
     if field.kind == "keep":
         absent = flags(pc.is_null(cells, nan_is_null=True))

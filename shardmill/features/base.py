@@ -80,6 +80,8 @@ class FeatureType(ABC, Generic[Options]):
     def encode(self, cells: pa.Array, fit: FittedFeature, vocabulary: Vocabulary | None) -> list[np.ndarray]:
         """Return one array for each of `columns`, with a row for each of the typed `cells`.
 
+        Each row must depend on its own cell alone, because in place of many small counts `cells` may be all
+        the counts up to the largest. Numbers may come as float32, so take them through `floats`.
         A missing cell is NaN, the empty token or an empty list, and must still give finite values.
         `vocabulary` finds the tokens that `fit` wrote, or is None if there are none.
         """

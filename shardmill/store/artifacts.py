@@ -122,10 +122,6 @@ class Slot:
         """Return the slot's artifact, or None if it is not finished. Its files are not checked."""
         return open_artifact(self.folder)
 
-    def is_committed(self) -> bool:
-        """Tell whether the slot has a record, which is quicker than `find`."""
-        return (self.folder / RECORD).is_file()
-
     def clear(self) -> None:
         """Delete whatever is in the slot, finished or not."""
         # The record goes first, so that a half-removed folder never looks finished.

@@ -18,6 +18,7 @@ from shardmill.errors import ShardmillError, TransientError
 from shardmill.spec.load import make_spec
 from shardmill.storage import fingerprints
 from shardmill.storage.locks import holding
+from tests.support.data.reading import shrink_pieces
 from tests.support.runs import building
 from tests.support.runs.building import status
 from tests.support.runs.canned import canned
@@ -122,6 +123,20 @@ def test_new_moved_and_removed_files(folder):
     run = build(folder, SPEC)
     data = shardmill.Dataset.open(run.summary["dataset"])
     assert (run.results["ingest"].ran, data.num_rows("train") + data.num_rows("eval")) == (False, 600)
+
+
+@pytest.mark.parametrize("split", [None, "train"], ids=["two shards each", "one shard each"])
+@pytest.mark.parametrize("kind", ["ingest", "shards"])
+def test_records_that_a_power_cut_has_emptied_are_written_again(tmp_path, monkeypatch, kind, split):
+    shrink_pieces(monkeypatch, 1000)
+    for month, rows in enumerate([20, 200]):  # of one piece, and of several
+        write_part(part(tmp_path, month), month, rows=rows)
+    spec = SPEC | {"sources": [{"path": "data", "split": split}], "label": None, "gate": []}
+    before = shard_bytes(run := build(tmp_path, spec))
+    for record in run.store.root.glob(f"{kind}/*/artifact.json"):
+        record.write_bytes(b"")
+    assert shard_bytes(build(tmp_path, spec)) == before
+    assert not [*run.store.root.rglob("*.piece"), *run.store.root.rglob("*.done")]
 
 
 def test_a_change_of_scaling_reads_no_source(folder):

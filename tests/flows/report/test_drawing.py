@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from shardmill._flows.report.charts import BLUE, Chart, Series
@@ -48,6 +48,7 @@ def test_points_lie_where_the_axes_say(style):
 
 
 @settings(max_examples=200)
+@example([0, 5e-324], 180)
 @given(
     st.lists(st.floats(allow_nan=False, allow_infinity=False, width=32), min_size=1, max_size=3),
     st.sampled_from([105, 180]),

@@ -146,6 +146,16 @@ def test_columns_describe_what_encode_gives(case):
             np.testing.assert_array_equal(values.astype(column.stored), values)
 
 
+def test_a_long_column_gives_the_rows_of_a_short_one(case):
+    cells = case.cells
+    if cells.type == pa.float64():  # many small counts are encoded once for each value
+        cells = pa.array([0.0, 3.0, np.nan])
+    repeats = np.arange(5000 if cells.type == pa.float64() else 50) % len(cells)
+    short, long = case.encode(cells), case.encode(cells.take(repeats))
+    for column in case.columns:
+        np.testing.assert_array_equal(long[column.name], short[column.name][repeats], strict=True)
+
+
 def test_a_missing_cell_is_rejected_or_gives_finite_values(case):
     assert len(case.cells) == case.usable.sum()
     assert all(np.isfinite(values).all() for values in case.encode(case.cells).values())
